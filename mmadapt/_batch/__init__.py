@@ -1,0 +1,1 @@
+"""Choosing the batch size, and surviving when memory runs out anyway."""

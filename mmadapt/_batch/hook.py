@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+class AutoBatchSizeHook:
+    """Not built yet."""

@@ -1,0 +1,1 @@
+"""Recovery from running out of memory in the middle of a run."""

@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+class OOMRecoveryHook:
+    """Not built yet."""

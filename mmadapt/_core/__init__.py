@@ -1,0 +1,1 @@
+"""Pure logic that needs only the standard library."""

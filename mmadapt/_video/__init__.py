@@ -1,0 +1,1 @@
+"""Decoding video ahead of time into a bounded cache."""

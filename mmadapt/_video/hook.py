@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+class FrameCacheHook:
+    """Not built yet."""
