@@ -1,0 +1,106 @@
+"""The replacements that ``mmadapt.compat`` puts inside mmengine."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+import mmengine.config.config
+import mmengine.dist.utils
+import mmengine.hub.hub
+import mmengine.utils.package_utils
+import torch
+from mmengine.config.utils import MODULE2PACKAGE
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.registry import MODEL_WRAPPERS
+from mmengine.runner import Runner
+from torch.nn.parallel import DistributedDataParallel
+
+
+def package_folder(package: str) -> str | None:
+    """Find a package by its module's or its distribution's name, without importing it."""
+    modules = {distribution: module for module, distribution in MODULE2PACKAGE.items()}
+    spec = importlib.util.find_spec(modules.get(package, package))
+    return os.path.dirname(spec.origin) if spec and spec.origin else None
+
+
+def _is_installed(package: str) -> bool:
+    return package_folder(package) is not None
+
+
+def _get_installed_path(package: str) -> str:
+    folder = package_folder(package)
+    if folder is None:
+        raise ModuleNotFoundError(f'{package} is not installed', name=package)
+    return folder
+
+
+def package_lookup_needs_pkg_resources() -> bool:
+    lookup = mmengine.utils.package_utils.is_installed
+    return lookup is _is_installed or 'pkg_resources' in lookup.__code__.co_names
+
+
+def replace_package_lookup() -> None:
+    """Replace the two look-ups in every module of mmengine that has imported them by name."""
+    holders = mmengine.utils.package_utils, mmengine.utils, mmengine.config.config, mmengine.hub.hub
+    for module in holders:
+        for name, lookup in (
+            ('is_installed', _is_installed),
+            ('get_installed_path', _get_installed_path),
+        ):
+            if hasattr(module, name):
+                setattr(module, name, lookup)
+
+
+def launch_on_cpu() -> None:
+    """Make the ``pytorch`` launcher and ``Runner.wrap_model`` work without a device."""
+    _wrap_once(mmengine.dist.utils, '_init_dist_pytorch', _init_gloo)
+    _wrap_once(Runner, 'wrap_model', _wrap_cpu_model)
+
+
+def _wrap_once(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Route calls of ``owner.name`` to ``replacement``, which gets the original first."""
+    original = getattr(owner, name)
+    if getattr(original, 'repaired_by_mmadapt', False):
+        return
+
+    @functools.wraps(original)
+    def repaired(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    repaired.repaired_by_mmadapt = True  # type: ignore[attr-defined]
+    setattr(owner, name, repaired)
+
+
+def _init_gloo(
+    original: Callable[..., None], backend: str, init_backend: str = 'torch', **options: Any
+) -> None:
+    if init_backend != 'torch':
+        original(backend, init_backend=init_backend, **options)
+        return
+    # Every upstream config names nccl, which needs CUDA.
+    torch.distributed.init_process_group('gloo' if backend == 'nccl' else backend, **options)
+
+
+def _wrap_cpu_model(
+    original: Callable[..., Any], runner: Any, model_wrapper_cfg: dict | None, model: Any
+) -> Any:
+    if not runner.distributed or is_model_wrapper(model):
+        return original(runner, model_wrapper_cfg, model)
+    runner.logger.warning(
+        'No accelerator is visible, so the ranks train on the CPU. SyncBatchNorm does not run '
+        'there: any such layer becomes a plain BatchNorm, with statistics per rank.'
+    )
+    if model_wrapper_cfg is None:
+        unused = runner.cfg.get('find_unused_parameters', False)
+        model_wrapper_cfg = dict(broadcast_buffers=False, find_unused_parameters=unused)
+    wrapper_cfg = {'type': 'MMDistributedDataParallel', **model_wrapper_cfg}
+    kind = wrapper_cfg['type']
+    wrapper = MODEL_WRAPPERS.get(kind) if isinstance(kind, str) else kind
+    if isinstance(wrapper, type) and issubclass(wrapper, DistributedDataParallel):
+        wrapper_cfg['device_ids'] = None
+    module = revert_sync_batchnorm(model)
+    return MODEL_WRAPPERS.build(wrapper_cfg, default_args=dict(module=module))

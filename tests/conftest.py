@@ -1,0 +1,40 @@
+import logging
+
+import pytest
+import torch
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.registry import DefaultScope
+from mmengine.visualization import Visualizer
+
+import mmadapt.compat  # noqa: F401
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('gpu') and not torch.cuda.is_available():
+        pytest.skip('needs a CUDA device')
+
+
+def isolate_mmengine_globals():
+    """Forget the scope, message hub, logger and visualizer that a Runner made current."""
+    managers = (DefaultScope, MessageHub, MMLogger, Visualizer)
+    before = {manager: manager._instance_dict.copy() for manager in managers}
+    yield
+    for name, logger in MMLogger._instance_dict.items():
+        if name not in before[MMLogger]:
+            for handler in logger.handlers:
+                if isinstance(handler, logging.FileHandler):
+                    handler.close()
+    for manager, instances in before.items():
+        manager._instance_dict.clear()
+        manager._instance_dict.update(instances)
+
+
+@pytest.fixture(autouse=True)
+def isolate_test():
+    yield from isolate_mmengine_globals()
+
+
+@pytest.fixture(autouse=True, scope='module')
+def isolate_module():
+    """The same for Runners that a module's shared fixtures build."""
+    yield from isolate_mmengine_globals()
