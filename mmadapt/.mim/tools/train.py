@@ -1,0 +1,8 @@
+"""``mmadapt train``, at the path where ``mim train mmadapt`` looks for it."""
+
+import sys
+
+from mmadapt._cli import main
+
+if __name__ == '__main__':
+    sys.exit(main(['train', *sys.argv[1:]]))

@@ -1,0 +1,56 @@
+"""The ``mmadapt`` command.
+
+A module in this package is a command if it has ``add_parser(subparsers)``, which adds its parser
+and sets ``run`` as a default. ``run(args)`` returns an exit status, or None for success.
+
+To report a user's mistake, raise ``mmadapt._core.errors.AdaptError``, or a plain ``ValueError``
+from anywhere in mmadapt. The user sees its message on one line, and the exit status is 1. Bugs
+keep their traceback; ``mistakes.py`` tells the two apart.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import mmadapt.compat
+from mmadapt._cli.mistakes import describe_mistake
+
+
+class _Parser(argparse.ArgumentParser):
+    """The class of every command's parser too: no abbreviations, and errors on one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{'allow_abbrev': False, **options})
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f'mmadapt: error: {message} (see `{self.prog} --help`)\n')
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog='mmadapt', description=(mmadapt.__doc__ or '').partition('\n')[0])
+    parser.add_argument('--version', action='version', version=f'mmadapt {mmadapt.__version__}')
+    subparsers = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f'{__name__}.{found.name}')
+        if hasattr(module, 'add_parser'):
+            module.add_parser(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except Exception as error:
+        mistake = describe_mistake(error)
+        if mistake is None or os.environ.get('MMADAPT_TRACEBACK', '0') not in ('', '0'):
+            raise
+        print(f'mmadapt: error: {mistake}', file=sys.stderr)
+        return 1

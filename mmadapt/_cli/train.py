@@ -1,0 +1,153 @@
+"""``mmadapt train``: one training command for every toolbox."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+import torch
+from mmengine.config import Config, ConfigDict
+from mmengine.device import get_device
+from mmengine.dist import is_distributed
+from mmengine.runner import find_latest_checkpoint
+
+from mmadapt import AutoBatchSizeHook
+from mmadapt._cli.config import add_config_arguments, build_runner, load_config
+from mmadapt._core.errors import AdaptError
+
+_HOOK = 'mmadapt.AutoBatchSizeHook'
+_LAUNCHER_VARIABLES = {
+    'pytorch': ('RANK', 'tools/dist_train.sh or torchrun'),
+    'slurm': ('SLURM_PROCID', 'srun'),
+    'mpi': ('OMPI_COMM_WORLD_LOCAL_RANK', 'mpirun'),
+}
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "train a config of any toolbox, as the toolbox's own train.py would"
+    parser = subparsers.add_parser('train', help=summary, description=summary)
+    add_config_arguments(parser)
+    parser.add_argument(
+        '--auto-adapt-batch-size',
+        type=str.capitalize,
+        choices=['None', 'Safe', 'Full'],
+        help='add AutoBatchSizeHook or set its mode: Safe only shrinks the batch, Full also grows '
+        'it, None turns the hook off (default: as the config says)',
+    )
+    parser.add_argument('--work-dir', metavar='D', help='the folder for logs and checkpoints')
+    parser.add_argument(
+        '--resume',
+        nargs='?',
+        const='auto',
+        metavar='PATH',
+        help='resume from PATH, or from the latest checkpoint in the work directory',
+    )
+    parser.add_argument('--amp', action='store_true', help='train with mixed precision')
+    parser.add_argument(
+        '--auto-scale-lr',
+        action='store_true',
+        help="scale the LR linearly from the config's auto_scale_lr.base_batch_size",
+    )
+    parser.add_argument(
+        '--launcher', choices=['none', *_LAUNCHER_VARIABLES], help='what started the ranks'
+    )
+    parser.add_argument(
+        '--local-rank',
+        '--local_rank',
+        type=int,
+        default=0,
+        metavar='N',
+        help='set by torch.distributed.launch',
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
+    build_runner(configure(args)).train()
+    if is_distributed():
+        # Left to the interpreter's exit, the group's threads can abort a run that has succeeded.
+        torch.distributed.destroy_process_group()
+
+
+def configure(args: argparse.Namespace) -> Config:
+    """Load the config and apply the flags, which win over ``--cfg-options``."""
+    cfg = load_config(args)
+    _set_launcher(cfg, args.launcher or cfg.launcher)
+    if args.auto_adapt_batch_size is not None:
+        set_hook_mode(cfg, args.auto_adapt_batch_size.lower())
+    if args.amp:
+        _enable_amp(cfg)
+    if args.auto_scale_lr:
+        _enable_auto_scale_lr(cfg)
+    if args.resume is not None:
+        _resume(cfg, args.resume)
+    return cfg
+
+
+def batch_size_hooks(cfg: Config) -> list[ConfigDict]:
+    """The config's AutoBatchSizeHook entries, in any of their spellings and places."""
+    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]
+    return [hook for hook in hooks if isinstance(hook, dict) and _is_ours(hook.get('type'))]
+
+
+def set_hook_mode(cfg: Config, mode: str) -> None:
+    """Set the mode of the config's AutoBatchSizeHook, or add one after the other hooks."""
+    hooks = batch_size_hooks(cfg)
+    for hook in hooks:
+        hook['mode'] = mode
+    if not hooks and mode != 'none':
+        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), dict(type=_HOOK, mode=mode)]
+
+
+def _is_ours(kind: object) -> bool:
+    if isinstance(kind, type):
+        return issubclass(kind, AutoBatchSizeHook)
+    return _class_name(kind) == AutoBatchSizeHook.__name__
+
+
+def _class_name(kind: object) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind).rpartition('.')[2]
+
+
+def _set_launcher(cfg: Config, launcher: str) -> None:
+    if launcher in _LAUNCHER_VARIABLES:
+        variable, starter = _LAUNCHER_VARIABLES[launcher]
+        if variable not in os.environ:
+            raise AdaptError(
+                f'--launcher {launcher} needs {variable} to be set. Start it through {starter}.'
+            )
+    cfg.launcher = launcher
+
+
+def _enable_amp(cfg: Config) -> None:
+    wrapper = cfg.get('optim_wrapper') or {}
+    kind = _class_name(wrapper.get('type', 'OptimWrapper'))
+    if kind not in ('OptimWrapper', 'AmpOptimWrapper') or 'optimizer' not in wrapper:
+        found = kind if 'optimizer' in wrapper else 'no optim_wrapper.optimizer'
+        raise AdaptError(
+            f'--amp needs one optimizer in a plain OptimWrapper, and the config has {found}. '
+            'Set up mixed precision in the config instead.'
+        )
+    if get_device() in ('cpu', 'mps'):
+        raise AdaptError(f'--amp needs a GPU or an NPU, and the device is {get_device()}.')
+    wrapper['type'] = 'AmpOptimWrapper'
+    wrapper.setdefault('loss_scale', 'dynamic')
+
+
+def _enable_auto_scale_lr(cfg: Config) -> None:
+    if 'base_batch_size' not in (cfg.get('auto_scale_lr') or {}):
+        raise AdaptError(
+            '--auto-scale-lr needs the global batch size that the LR was tuned for. '
+            'Add --cfg-options auto_scale_lr.base_batch_size=N.'
+        )
+    cfg.auto_scale_lr.enable = True
+
+
+def _resume(cfg: Config, checkpoint: str) -> None:
+    if checkpoint != 'auto':
+        cfg.resume, cfg.load_from = True, checkpoint
+    elif not cfg.get('load_from') or find_latest_checkpoint(cfg.work_dir):
+        # Otherwise this is the run's first start, which needs the weights in load_from.
+        cfg.resume, cfg.load_from = True, None
