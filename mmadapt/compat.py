@@ -17,8 +17,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import ConfigDict
 from mmengine.device import get_device
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import OneCycleParamScheduler
 
 from mmadapt._engine import repairs as engine
 from mmadapt._engine.repairs import package_folder
@@ -147,22 +149,30 @@ def _allow_checkpoint_contents() -> bool:
     """
     if torch.__version__ < '2.6.0.dev0':  # torch's version string compares as a version
         return False
-    allowed: list[Any] = [HistoryBuffer, np.ndarray, np.dtype]
+    allowed: list[Any] = [HistoryBuffer, ConfigDict, np.ndarray, np.dtype]
     # Numbers, booleans and text: every dtype but those that hold Python objects.
     allowed += [type(np.dtype(code)) for code in '?bhilqBHILQefdFDSU']
     for constructor in (np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]):
         # NumPy 1 and NumPy 2 write different module names.
         for module in ('numpy.core.multiarray', 'numpy._core.multiarray'):
             allowed.append((constructor, f'{module}.{constructor.__name__}'))  # type: ignore[union-attr]
+    one_cycle = f'{OneCycleParamScheduler.__module__}.{OneCycleParamScheduler.__name__}'
+    allowed.append((_OneCycleCurves, one_cycle))
     allowed.append((_checkpoint_getattr, 'builtins.getattr'))
     torch.serialization.add_safe_globals(allowed)
     return True
+
+
+class _OneCycleCurves:
+    """Stands in for the scheduler's class, which a checkpoint names only to reach its curve."""
 
 
 def _checkpoint_getattr(owner: object, name: str) -> Any:
     """Stand in for ``getattr``, which pickle uses to name a method and which reaches anything."""
     if owner is HistoryBuffer and name in ('min', 'max', 'mean', 'current'):
         return getattr(owner, name)
+    if owner is _OneCycleCurves and name in ('_annealing_cos', '_annealing_linear'):
+        return getattr(OneCycleParamScheduler, name)
     raise RuntimeError(f'Safe loading does not allow a checkpoint to read {name!r} of {owner!r}.')
 
 
