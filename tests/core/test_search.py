@@ -1,0 +1,98 @@
+"""The search, on simulated memory curves."""
+
+import random
+
+import pytest
+
+from mmadapt._core.search import Trial, best_trial, search
+
+GIB = 2**30
+LIMIT = 24 * GIB
+CEILING = 0.9 * LIMIT
+
+
+def simulate(curve, sizes, baseline, preferred=None):
+    def try_size(size):
+        peak = int(curve(size))
+        return Trial(size, peak if peak <= LIMIT else None, peak <= CEILING)
+
+    return search(
+        try_size, sizes, ceiling_bytes=CEILING, baseline_bytes=baseline, preferred=preferred
+    )
+
+
+def seeded_curve(rng, power=1.0):
+    """A curve that meets the ceiling at a random size, and its baseline."""
+    fixed = rng.uniform(0.2, 12) * GIB
+    largest = 2 ** rng.uniform(1.1, 11)
+    linear_share = rng.uniform(0.2, 0.9)
+
+    def curve(size):
+        x = size / largest
+        return fixed + (CEILING - fixed) * (linear_share * x + (1 - linear_share) * x**power)
+
+    return curve, fixed * rng.uniform(0.6, 1)
+
+
+def assert_big_enough(trials, curve):
+    best = best_trial(trials)
+    assert best.peak_bytes >= 0.85 * CEILING or curve(best.batch_size + 1) > CEILING
+
+
+def test_affine_memory_takes_at_most_four_trials_and_no_oom():
+    rng = random.Random(0)
+    for _ in range(500):
+        curve, baseline = seeded_curve(rng)
+        trials = simulate(curve, range(1, 10_000), baseline)
+        assert len(trials) <= 4
+        assert all(t.peak_bytes is not None for t in trials)
+        assert_big_enough(trials, curve)
+
+
+def test_memory_growing_faster_than_linearly_takes_at_most_seven_trials():
+    rng = random.Random(1)
+    for _ in range(500):
+        curve, baseline = seeded_curve(rng, power=rng.uniform(1.2, 3))
+        trials = simulate(curve, range(1, 10_000), baseline)
+        assert len(trials) <= 7
+        assert_big_enough(trials, curve)
+
+
+@pytest.mark.parametrize('slope', [0, -(2**20)])
+def test_flat_or_falling_readings_end_on_a_tried_size(slope):
+    trials = simulate(lambda size: 4 * GIB + slope * size, range(1, 513), 3 * GIB)
+    assert best_trial(trials) == trials[-1]
+    assert trials[-1].batch_size == 512
+
+
+def test_the_configured_size_is_kept_whenever_it_fits():
+    rng = random.Random(2)
+    for _ in range(500):
+        curve, baseline = seeded_curve(rng)
+        configured = max(size for size in range(1, 2100) if curve(size) <= CEILING)
+        trials = simulate(curve, range(1, configured + 1), baseline, preferred=configured)
+        assert best_trial(trials).batch_size == configured
+
+
+def test_any_readings_end_within_the_bounds_on_a_tried_size_that_fits():
+    rng = random.Random(3)
+    for _ in range(1000):
+        smooth, baseline = seeded_curve(rng, power=rng.uniform(0.3, 4))
+        noise = rng.choice([0, 0.05, 0.5])
+        step = rng.choice([1, 1, 8, 64])
+        sizes = sorted(rng.sample(range(1, 3000), rng.choice([1, 2, 10, 2000])))
+
+        def curve(size, smooth=smooth, noise=noise, step=step):
+            return smooth(-(-size // step) * step) * (1 + rng.uniform(-noise, noise))
+
+        trials = simulate(curve, sizes, baseline, preferred=rng.choice(sizes))
+        tried = [t.batch_size for t in trials]
+        assert len(set(tried)) == len(tried) <= 40
+        assert set(tried) <= set(sizes)
+        best = best_trial(trials)
+        assert best.peak_bytes <= CEILING if best else sizes[0] in tried
+
+
+def test_size_one_is_tried_only_when_two_does_not_fit():
+    trials = simulate(lambda size: (2 + 15 * size) * GIB, range(1, 65), GIB)
+    assert [(t.batch_size, t.fits) for t in trials] == [(2, False), (1, True)]
