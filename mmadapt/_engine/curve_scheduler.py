@@ -33,12 +33,11 @@ class CurveScheduler(_ParamScheduler):
         verbose: bool,
     ) -> None:
         groups = getattr(optimizer, 'param_groups', [])
-        # A fractional begin falls between two steps.
-        self._first_t = math.ceil(begin) - begin
+        self._head_start = last_step + 1
         self._peaks = [group.get('initial_lr', group['lr']) for group in groups]
         self._factor = 1.0
         if last_step >= 0 and self._peaks != [group['lr'] for group in groups]:
-            self._factor = self.curve(self._first_t + last_step)
+            self._factor = self.curve(math.ceil(begin) - begin + last_step)
         super().__init__(optimizer, 'lr', begin, end, last_step, by_epoch, verbose)
 
     def curve(self, t: float) -> float:
@@ -88,14 +87,17 @@ class CurveScheduler(_ParamScheduler):
 
     def _get_value(self) -> list[float]:
         self._peaks = self._current_peaks()
-        self._factor = self.curve(self._first_t + self.last_step)
+        self._factor = self.curve(self._position())
         if self._is_muting():
             return [MutedLR(0.0, getattr(peak, 'unmuted', peak)) for peak in self._peaks]
         return [peak * self._factor for peak in self._peaks]
 
+    def _position(self) -> float:
+        return self._global_step - self.begin + self._head_start
+
     def _is_muting(self) -> bool:
         # Only the start of a warmup is a 0 that the curve rises from.
-        return self._factor == 0 and self.last_step == 0
+        return self._factor == 0 and self._position() == 0
 
     def _current_peaks(self) -> list[float]:
         lrs = [group['lr'] for group in self.optimizer.param_groups]
