@@ -85,6 +85,6 @@ test_evaluator = val_evaluator
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type='AdamW', lr=0.0015, weight_decay=0.05))
 param_scheduler = [dict(type='mmadapt.WarmupCosineLR', warmup=1, convert_to_iter_based=True)]
-train_cfg = dict(max_epochs=6, val_interval=2)
+train_cfg = dict(max_epochs=4, val_interval=2)
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=1))
 randomness = dict(seed=0)
