@@ -9,13 +9,14 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from mmadapt._batch.oom import MemoryLimitError
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import format_bytes
 
 if sys.platform == 'linux':
@@ -29,13 +30,17 @@ _SLACK_BYTES_PER_THREAD = 48 * 2**20
 _is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_compiling
 
 
-def enforce_memory_limit(device: torch.device, limit_bytes: int) -> AbstractContextManager[None]:
+@contextmanager
+def enforce_memory_limit(device: torch.device, limit_bytes: int) -> Iterator[None]:
     """A context in which crossing the limit raises an error that ``is_out_of_memory`` accepts.
 
     Entering it while already over the limit raises too. No numerical result changes, and
     everything is put back on exit.
     """
-    return memory_guard(device, limit_bytes).enforce()
+    guard = memory_guard(device, limit_bytes)
+    with guard.enforce():
+        yield
+        guard.check()
 
 
 def memory_guard(device: torch.device, limit_bytes: int) -> HostGuard | CudaGuard:
@@ -44,7 +49,7 @@ def memory_guard(device: torch.device, limit_bytes: int) -> HostGuard | CudaGuar
         return CudaGuard(device, limit_bytes)
     if device.type == 'cpu' and sys.platform == 'linux':
         return HostGuard(limit_bytes)
-    raise ValueError(
+    raise AdaptError(
         f'memory_limit cannot be enforced on {device.type!r} under {sys.platform}. '
         'It works on CUDA, and on the CPU under Linux. Leave it unset here.'
     )
@@ -60,7 +65,7 @@ def _over_limit(kind: str, used_bytes: int, limit_bytes: int) -> MemoryLimitErro
 class HostGuard:
     """Limits the resident memory of this process.
 
-    Resident memory is read on entry, on exit, and after each module in forward and in backward.
+    Resident memory is read on entry, and after each module in forward and in backward.
     In between, ``RLIMIT_DATA`` makes the kernel refuse an allocation that would go far beyond the
     limit. Neither sits in torch's dispatcher, where a mode would change which kernels run.
     """
@@ -79,9 +84,8 @@ class HostGuard:
             _active_host_guards.append(self)
             stack.callback(self._lift)
             stack.enter_context(register_module_forward_hook(self._after_module))
-            self._check()
+            self.check()
             yield
-            self._check()
 
     def _lift(self) -> None:
         if self._statm is not None:
@@ -93,11 +97,11 @@ class HostGuard:
     def _after_module(self, module: Any, inputs: Any, output: Any) -> None:
         if _is_compiling() or threading.get_ident() != self._thread:
             return
-        self._check()
+        self.check()
         if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-            output.grad_fn.register_hook(self._check)
+            output.grad_fn.register_hook(self.check)
 
-    def _check(self, *_gradients: Any) -> None:
+    def check(self, *_gradients: Any) -> None:
         if self._statm is None:  # a graph can outlive the context
             return
         resident, data = _read_statm(self._statm)
@@ -155,17 +159,20 @@ class CudaGuard:
     @contextmanager
     def enforce(self) -> Iterator[None]:
         user_fraction = self._user_fraction()
-        # The fraction only stops the pool from growing, so a pool that is too large must shrink.
-        if self._reserved_bytes() > self.limit_bytes:
-            torch.cuda.empty_cache()
-            if (reserved := self._reserved_bytes()) > self.limit_bytes:
-                raise _over_limit('reserved CUDA', reserved, self.limit_bytes)
+        self.check()
         fraction = min(user_fraction, self.limit_bytes / self._total_bytes)
         torch.cuda.set_per_process_memory_fraction(fraction, self._index)
         try:
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(user_fraction, self._index)
+
+    def check(self) -> None:
+        # The fraction only stops the pool from growing, so a pool that is too large must shrink.
+        if self._reserved_bytes() > self.limit_bytes:
+            torch.cuda.empty_cache()
+            if (reserved := self._reserved_bytes()) > self.limit_bytes:
+                raise _over_limit('reserved CUDA', reserved, self.limit_bytes)
 
     def _reserved_bytes(self) -> int:
         # memory_reserved() flattens and sorts every statistic first.
@@ -197,5 +204,5 @@ def _attach_oom_observer() -> dict[int, int]:
         allowed_by_device[index] = allowed_bytes
 
     if torch.cuda.get_allocator_backend() == 'native':
-        torch._C._cuda_attach_out_of_memory_observer(observe)
+        torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
     return allowed_by_device

@@ -83,5 +83,12 @@ def test_a_forked_worker_does_not_inherit_the_limit():
 
 
 def test_an_unsupported_device_is_named():
-    with pytest.raises(ValueError, match="cannot be enforced on 'mps'"):
-        enforce_memory_limit(torch.device('mps'), MIB)
+    guard = enforce_memory_limit(torch.device('mps'), MIB)
+    with pytest.raises(ValueError, match="cannot be enforced on 'mps'"), guard:
+        pass
+
+
+def test_a_crossing_outside_any_module_is_caught_on_exit():
+    kept = []
+    with pytest.raises(MemoryLimitError), enforce_memory_limit(CPU, resident_bytes() + 20 * MIB):
+        kept.append(torch.ones(40 * MIB, dtype=torch.uint8))

@@ -1,0 +1,11 @@
+import gc
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """Each recovery collects garbage. Leave what earlier tests imported out of that."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
