@@ -2,6 +2,8 @@ import gc
 
 import pytest
 
+pytest.register_assert_rewrite('tests.recovery.toy')
+
 
 @pytest.fixture(autouse=True)
 def cheap_collections():

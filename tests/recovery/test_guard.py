@@ -1,21 +1,16 @@
 import multiprocessing
 import resource
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from mmadapt._batch.guard import enforce_memory_limit, trim_heap
+from mmadapt._batch.guard import enforce_memory_limit
 from mmadapt._batch.oom import MemoryLimitError, is_out_of_memory
+from tests.recovery.toy import host_bytes
 
 CPU = torch.device('cpu')
 MIB = 2**20
-
-
-def resident_bytes():
-    trim_heap()
-    return int(Path('/proc/self/statm').read_text().split()[1]) * resource.getpagesize()
 
 
 class Hoard(nn.Module):
@@ -43,13 +38,16 @@ def test_it_stops_at_the_module_that_crosses(in_backward):
     hoard = Hoard(in_backward)
     x = torch.ones(1, requires_grad=True)
     x.sum().backward()
-    with pytest.raises(MemoryLimitError), enforce_memory_limit(CPU, resident_bytes() + 100 * MIB):
+    with (
+        pytest.raises(MemoryLimitError),
+        enforce_memory_limit(CPU, host_bytes('VmRSS') + 100 * MIB),
+    ):
         nn.Sequential(*[hoard] * 10)(x).backward()
     assert len(hoard.kept) == 3
 
 
 def test_one_huge_allocation_is_refused_before_it_is_touched():
-    limit = resident_bytes() + 100 * MIB
+    limit = host_bytes('VmRSS') + 100 * MIB
     with pytest.raises(RuntimeError) as caught, enforce_memory_limit(CPU, limit):
         torch.empty(2**30 + 64 * MIB * torch.get_num_threads(), dtype=torch.uint8)
     assert is_out_of_memory(caught.value)
@@ -90,5 +88,5 @@ def test_an_unsupported_device_is_named():
 
 def test_a_crossing_outside_any_module_is_caught_on_exit():
     kept = []
-    with pytest.raises(MemoryLimitError), enforce_memory_limit(CPU, resident_bytes() + 20 * MIB):
+    with pytest.raises(MemoryLimitError), enforce_memory_limit(CPU, host_bytes('VmRSS') + 20 * MIB):
         kept.append(torch.ones(40 * MIB, dtype=torch.uint8))

@@ -4,7 +4,6 @@ import pytest
 import torch
 from mmengine.optim import OptimWrapper
 
-import mmadapt.compat  # noqa: F401  (lets recent torch load mmengine's checkpoints)
 from mmadapt._batch.recovery.errors import OOMRecoveryError
 from tests.recovery import toy
 from tests.recovery.toy import Faults, Toy, above, largest_difference, make_runner, train

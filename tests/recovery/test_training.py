@@ -11,7 +11,15 @@ from torch import nn
 
 from mmadapt import OOMRecoveryHook
 from tests.recovery import toy
-from tests.recovery.toy import Faults, Toy, above, at_random, largest_difference, train
+from tests.recovery.toy import (
+    Faults,
+    Toy,
+    above,
+    assert_same_run,
+    at_random,
+    largest_difference,
+    train,
+)
 
 RECIPES = {
     'plain': dict,
@@ -26,13 +34,6 @@ RECIPES = {
         optim_wrapper=dict(optimizer=dict(type='AdamW', lr=0.01)),
     ),
 }
-
-
-def assert_same_run(disturbed, reference):
-    assert largest_difference(disturbed, reference) < 1e-5
-    assert len(disturbed.trace.steps) == len(reference.trace.steps)
-    for actual, expected in zip(disturbed.trace.steps, reference.trace.steps):
-        assert actual == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize('recipe', RECIPES)

@@ -3,10 +3,15 @@
 Failures from ``Faults`` are simulated: it raises torch's own error type at a chosen point.
 """
 
+import gc
 import logging
 import random
+import re
+import resource
 import uuid
+from pathlib import Path
 
+import pytest
 import torch
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
@@ -16,6 +21,7 @@ from mmengine.structures import BaseDataElement
 from torch import nn
 
 from mmadapt import OOMRecoveryHook
+from mmadapt._batch.guard import trim_heap
 
 
 class Samples(torch.utils.data.Dataset):
@@ -92,6 +98,81 @@ class Toy(BaseModel):
             return dict(loss_fit=errors.mean(), spread=outputs.detach().abs().mean())
         predictions = [BaseDataElement(index=i, error=e.item()) for i, e in zip(indices, errors)]
         return [*predictions, BaseDataElement(loss=dict(loss_fit=errors.mean()))]
+
+
+class Ballast(torch.autograd.Function):
+    """The identity, with an allocation that lives as an activation or a gradient does."""
+
+    @staticmethod
+    def forward(ctx, x, allocate, phase):
+        ctx.allocate, ctx.phase = allocate, phase
+        ctx.save_for_backward(allocate(len(x), x.device) if phase == 'forward' else None)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.phase == 'forward':
+            return gradient, None, None
+        ballast = ctx.allocate(len(gradient), gradient.device).view(gradient.dtype)
+        return ballast[: gradient.numel()].view_as(gradient).copy_(gradient), None, None
+
+
+class Eat(nn.Module):
+    def __init__(self, sample_bytes, phase, touch):
+        super().__init__()
+        self.sample_bytes, self.phase, self.touch = sample_bytes, phase, touch
+
+    def allocate(self, count, device):
+        make = torch.ones if self.touch else torch.empty
+        return make(count * self.sample_bytes, dtype=torch.uint8, device=device)
+
+    def forward(self, x):
+        return Ballast.apply(x, self.allocate, self.phase)
+
+
+def hungry(sample_bytes, phase, touch=False):
+    """A ``Toy`` that really allocates so much per sample. Only touched memory is resident."""
+    model = Toy()
+    model.stem.append(Eat(sample_bytes, phase, touch))
+    return model
+
+
+def host_bytes(field):
+    """A figure from /proc/self/status, such as VmRSS, without what malloc merely keeps."""
+    trim_heap()
+    return int(re.search(rf'{field}:\s*(\d+)', Path('/proc/self/status').read_text())[1]) * 1024
+
+
+class Cut(Hook):
+    """Leaves the process only ``spare_bytes`` more from an iteration on, through RLIMIT_DATA."""
+
+    def __init__(self, iteration, spare_bytes):
+        self.iteration, self.spare_bytes = iteration, spare_bytes
+        self.original = resource.getrlimit(resource.RLIMIT_DATA)
+
+    def before_train_iter(self, runner, **_):
+        if runner.iter == self.iteration:
+            gc.collect()
+            limit = host_bytes('VmData') + self.spare_bytes
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, self.original[1]))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        resource.setrlimit(resource.RLIMIT_DATA, self.original)
+
+
+class Relapse(Hook):
+    """Makes the hook forget what fits, so that each step fails first. Measures after each."""
+
+    def __init__(self, measure):
+        self.measure, self.readings = measure, []
+
+    def after_train_iter(self, runner, **_):
+        (recovery,) = (hook for hook in runner.hooks if isinstance(hook, OOMRecoveryHook))
+        recovery._sizings.clear()
+        self.readings.append(self.measure())
 
 
 class Errors(BaseMetric):
@@ -184,3 +265,10 @@ def train(work_dir, model, **options):
 def largest_difference(runner, other):
     ours, theirs = runner.model.state_dict().values(), other.model.state_dict().values()
     return max(float((a - b).abs().max()) for a, b in zip(ours, theirs))
+
+
+def assert_same_run(disturbed, reference, tolerance=1e-5):
+    assert largest_difference(disturbed, reference) < tolerance
+    assert len(disturbed.trace.steps) == len(reference.trace.steps)
+    for actual, expected in zip(disturbed.trace.steps, reference.trace.steps):
+        assert actual == pytest.approx(expected, abs=tolerance)
