@@ -7,15 +7,26 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-# Shares of the ceiling: a trial in [_ACCEPT, 1] ends the search, and predictions aim at _AIM.
+# Shares of the ceiling. A trial in [_ACCEPT, 1] ends the search. Predictions from straight
+# readings are good enough to aim high. Others aim lower, and only rule out a size beyond _DOUBT.
 _ACCEPT = 0.85
-_AIM = 0.94
-# Small batches understate the slope, so far from the ceiling a trial stops at a waypoint.
-# Both are shares of the room between the baseline and the ceiling.
-_FAR = 0.15
-_WAYPOINT = 0.35
-_MAX_GROWTH = 64
-_FLAT_GROWTH = 4
+_AIM_STRAIGHT = 0.985
+_AIM = 0.96
+_DOUBT = 1.11
+# What a trial that ran out of memory is taken to have needed, at least.
+_OOM = 1.25
+# Readings are straight if they miss their line by less than this.
+_STRAIGHT = 0.02
+# Small batches understate the slope. So a goal of more than _REACH times the best size is
+# approached by a waypoint, at a share of that goal, unless the readings are straight enough.
+_REACH = 3.0
+_WAYPOINT = 0.5
+_MAX_GROWTH = 10
+_FLAT_GROWTH = 6
+# After this many trials the search stops trusting predictions, so that it always narrows.
+_PATIENCE = 7
+
+_Point = tuple[float, float]  # a batch size and its peak memory
 
 
 @dataclass(frozen=True)
@@ -86,45 +97,93 @@ def _next_size(
     if best is None:
         return untried[0]
 
-    points = [(0, baseline), *((t.batch_size, t.peak_bytes or 0) for t in trials if t.fits)]
-    peak = points[-1][1]
-    if failed and failed.peak_bytes is not None:
-        points.append((failed.batch_size, failed.peak_bytes))
-    largest = _size_at(points, ceiling)
+    readings = [(t.batch_size, t.peak_bytes or 0) for t in trials if t.fits]
+    size, peak = readings[-1]
+    straight = _miss(readings) <= _STRAIGHT
+    size_at = _predictor([(0, baseline), *readings], failed, ceiling)
+    may_fit = size_at(1 if straight else _DOUBT)
+    wanted = preferred if preferred and preferred in untried and preferred <= may_fit else None
+    if untried[0] > may_fit and not failed:
+        return untried[0] if len(readings) == 1 and untried[0] == preferred else None
     if peak >= _ACCEPT * ceiling:
-        return preferred if preferred in untried and preferred <= largest * 1.02 else None
+        # A lone reading gives no slope by which to rule out the configured size.
+        return untried[0] if len(readings) == 1 and preferred in untried and not wanted else wanted
 
-    goal = _size_at(points, _AIM * ceiling)
-    if failed:
-        # Bisect where the readings have already misled once, so that the search always narrows.
-        middle = (best.batch_size + failed.batch_size) / 2
-        misses = sum(not t.fits for t in trials)
-        if goal >= failed.batch_size or misses > 2 or len(trials) > 6:
-            goal = middle
+    goal = size_at(_AIM_STRAIGHT if straight else _AIM)
+    if failed and (len(trials) > _PATIENCE or _fail_alike(*trials[-2:])):
+        goal = (size + failed.batch_size) / 2
     elif math.isinf(goal):
-        goal = best.batch_size * _FLAT_GROWTH
+        goal = size * _FLAT_GROWTH
+    elif goal > _REACH * size and _miss(readings) > _STRAIGHT * (size / goal) ** 2:
+        goal *= _WAYPOINT
+        # A lone reading counts workspaces as growth and errs low: trust it with the largest size.
+        if len(readings) > 1 or goal < untried[-1]:
+            goal = min(goal, size * _MAX_GROWTH)
+    elif wanted and goal < wanted <= size_at(1):
+        return wanted
+    elif len(trials) > _PATIENCE:
+        goal = max(goal, size * 1.1)
+
+    above = bisect_right(untried, goal)
+    # Where sizes lie far apart, the one above the goal may be the only one worth accepting.
+    if 0 < above < len(untried) and (
+        untried[above - 1] < size_at(_ACCEPT) <= untried[above] <= size_at(1)
+    ):
+        return untried[above]
+    return untried[max(above - 1, 0)]
+
+
+def _fail_alike(before: Trial, last: Trial) -> bool:
+    """Whether the last trial failed as the one before did, so that predictions make no headway."""
+    return not (before.fits or last.fits) and (before.peak_bytes is None) == (
+        last.peak_bytes is None
+    )
+
+
+def _miss(readings: Sequence[_Point]) -> float:
+    """How far the last reading is off the line of the two before, as a share of the rise."""
+    if len(readings) < 3:
+        return math.inf
+    rise = readings[-1][1] - readings[-2][1]
+    expected = _slope(*readings[-3:-1]) * (readings[-1][0] - readings[-2][0])
+    return abs(rise / expected - 1) if expected > 0 else math.inf
+
+
+def _predictor(
+    points: Sequence[_Point], failed: Trial | None, ceiling: float
+) -> Callable[[float], float]:
+    """A function from a share of the ceiling to the size that is expected to use it."""
+    # The slope between two close sizes is mostly noise.
+    spread = [points[-1]]
+    for point in reversed(points[:-1]):
+        if point[0] * 1.3 <= spread[0][0]:
+            spread.insert(0, point)
+    if failed is None:
+        curves = [spread]
+        if len(points) > 3:
+            # Memory that comes in blocks looks flat between two readings, but not over all.
+            curves.append([points[1], points[-1]])
+    elif failed.peak_bytes is None:
+        curves = [spread, [*spread, (failed.batch_size, _OOM * ceiling)]]
     else:
-        room = ceiling - baseline
-        if peak - baseline < _FAR * room and len(trials) < 3:
-            goal = _size_at(points, baseline + _WAYPOINT * room)
-        elif preferred in untried and goal < preferred <= largest:
-            goal = preferred
-        if len(trials) > 6:
-            goal = max(goal, best.batch_size * 1.1)
-        goal = min(goal, best.batch_size * _MAX_GROWTH)
-    return untried[max(bisect_right(untried, goal) - 1, 0)]
+        curves = [[*spread, (failed.batch_size, max(failed.peak_bytes, ceiling))]]
+    return lambda share: min(_size_at(curve, share * ceiling) for curve in curves)
 
 
-def _size_at(points: Sequence[tuple[int, float]], memory: float) -> float:
+def _slope(left: _Point, right: _Point) -> float:
+    return (right[1] - left[1]) / (right[0] - left[0])
+
+
+def _size_at(points: Sequence[_Point], memory: float) -> float:
     """Where the readings reach ``memory``: by the last two, bent upward by the last three."""
-    (x1, y1), (x2, y2) = points[-2:]
-    slope = (y2 - y1) / (x2 - x1)
+    (x1, _), (x2, y2) = points[-2:]
+    slope = _slope(*points[-2:])
     if slope <= 0:
         return math.inf
     bend = 0.0
     if len(points) > 2:
-        x0, y0 = points[-3]
-        bend = max((slope - (y1 - y0) / (x1 - x0)) / (x2 - x0), 0.0)
+        bend = max((slope - max(_slope(*points[-3:-1]), 0)) / (x2 - points[-3][0]), 0.0)
     tangent = slope + bend * (x2 - x1)
     root = math.sqrt(max(tangent**2 + 4 * bend * (memory - y2), 0.0))
-    return x2 + 2 * (memory - y2) / (tangent + root)
+    # Readings are whole bytes, so a size that fills the memory exactly may come out a hair low.
+    return (x2 + 2 * (memory - y2) / (tangent + root)) * (1 + 1e-6)

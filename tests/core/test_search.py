@@ -96,3 +96,31 @@ def test_any_readings_end_within_the_bounds_on_a_tried_size_that_fits():
 def test_size_one_is_tried_only_when_two_does_not_fit():
     trials = simulate(lambda size: (2 + 15 * size) * GIB, range(1, 65), GIB)
     assert [(t.batch_size, t.fits) for t in trials] == [(2, False), (1, True)]
+
+
+def test_on_affine_memory_the_trials_are_cheap_and_end_near_the_ceiling():
+    rng = random.Random(4)
+    shares = []
+    for _ in range(500):
+        curve, baseline = seeded_curve(rng)
+        trials = simulate(curve, range(1, 10_000), baseline)
+        best = best_trial(trials)
+        # The smallest sizes are too coarse for the bound: 2, 4 and 5 may be tried to choose 4.
+        assert sum(t.batch_size for t in trials) <= max(2.5 * best.batch_size, 11)
+        shares.append(best.peak_bytes / CEILING)
+    assert sum(shares) / len(shares) > 0.95
+
+
+def test_a_size_that_clearly_cannot_fit_is_not_tried():
+    trials = simulate(lambda size: (1 + 8.5 * size) * GIB, range(1, 65), GIB)
+    assert [t.batch_size for t in trials] == [2]
+
+
+def test_a_large_workspace_does_not_cost_the_configured_size():
+    trials = simulate(lambda size: (19 + size / 10) * GIB, range(1, 17), 12 * GIB, preferred=16)
+    assert best_trial(trials).batch_size == 16
+
+
+def test_a_largest_size_far_below_the_ceiling_takes_two_trials():
+    trials = simulate(lambda size: GIB + size * 2**20, range(1, 513), GIB, preferred=64)
+    assert [t.batch_size for t in trials] == [2, 512]
