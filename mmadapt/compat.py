@@ -69,12 +69,12 @@ class _CappedToolboxLoader(importlib.machinery.SourceFileLoader):
     """Runs a toolbox's ``__init__`` again, as if on a pre-release, when it refuses mmcv."""
 
     def exec_module(self, module: ModuleType) -> None:
+        mmcv = importlib.import_module('mmcv')
         try:
             return super().exec_module(module)
         except AssertionError as error:
-            if not str(error).startswith('MMCV=='):
+            if not str(error).startswith('MMCV==2.2.0'):
                 raise
-        mmcv = importlib.import_module('mmcv')
         version, parsed_version = mmcv.__version__, module.mmcv_version
         vars(mmcv)['__version__'] = '2.2.0rc1'
         try:

@@ -1,0 +1,162 @@
+import importlib
+import multiprocessing
+import pickle
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config, ConfigDict
+from mmengine.logging import HistoryBuffer
+from mmengine.optim import OneCycleLR
+from mmengine.runner import Runner
+from mmengine.runner.checkpoint import CheckpointLoader
+
+from mmadapt import compat
+from tests.cli import toy
+
+safe_loading = pytest.mark.skipif(torch.__version__ < '2.6', reason='torch.load allows anything')
+
+
+def needs(*packages):
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f'needs {missing}')
+
+
+def reload_checkpoint(content, path):
+    torch.save(content, path)
+    return CheckpointLoader.load_checkpoint(str(path))
+
+
+@pytest.mark.parametrize(
+    'name', [pytest.param(name, marks=needs(name)) for name in ('mmdet', 'mmseg', 'mmaction')]
+)
+def test_a_toolbox_imports_and_mmcv_keeps_its_version(name):
+    toolbox = importlib.import_module(name)
+    importlib.import_module(f'{name}.models')
+    version = importlib.import_module('mmcv.version').__version__
+    assert sys.modules['mmcv'].__version__ == version
+    assert toolbox.mmcv_version == toolbox.digit_version(version)
+
+
+@needs('mmdet')
+@pytest.mark.parametrize('version', ['1.7.2', '2.3.0'])
+def test_an_mmcv_that_nobody_has_tried_is_still_refused(monkeypatch, version):
+    monkeypatch.setattr('mmcv.__version__', version)
+    monkeypatch.delitem(sys.modules, 'mmdet', raising=False)
+    with pytest.raises(AssertionError, match=f'MMCV=={version} is used but incompatible'):
+        importlib.import_module('mmdet')
+
+
+@needs('mmaction')
+def test_only_building_drn_fails_and_it_says_why():
+    from mmaction.registry import MODELS
+
+    if not any('DRN' in repair for repair in compat.APPLIED):
+        pytest.skip('this mmaction2 has DRN')
+    assert MODELS.get('BMN').__module__ == 'mmaction.models.localizers.bmn'
+    with pytest.raises(RuntimeError, match="mmaction2's wheel lacks"):
+        MODELS.build(dict(type='DRN', hidden_dim=8))
+
+
+@needs('mmseg')
+def test_a_base_resolves_in_a_toolbox_whose_distribution_has_another_name(tmp_path):
+    (tmp_path / 'child.py').write_text("_base_ = 'mmseg::_base_/default_runtime.py'")
+    assert Config.fromfile(tmp_path / 'child.py').default_scope == 'mmseg'
+
+
+def test_a_base_in_a_missing_toolbox_says_so(tmp_path):
+    (tmp_path / 'child.py').write_text("_base_ = 'mmflow::_base_/default_runtime.py'")
+    with pytest.raises(ModuleNotFoundError, match='mmflow is not installed'):
+        Config.fromfile(tmp_path / 'child.py')
+
+
+def test_what_mmengine_puts_in_a_checkpoint_loads(tmp_path):
+    content = dict(
+        history=HistoryBuffer([1.0, 3.0], [1, 1]),
+        best=np.float64(0.5),
+        meta=ConfigDict(palette=np.eye(2, dtype=np.uint8), classes=np.array(['cat'])),
+    )
+    loaded = reload_checkpoint(content, tmp_path / 'a.pth')
+    assert loaded['history'].statistics('mean') == 2
+    assert loaded['best'] == 0.5
+    assert loaded['meta'].palette.tolist() == [[1, 0], [0, 1]]
+    assert loaded['meta'].classes.tolist() == ['cat']
+
+
+@pytest.mark.parametrize('curve', ['cos', 'linear'])
+def test_the_state_of_a_one_cycle_schedule_loads(tmp_path, curve):
+    optimizer = torch.optim.SGD(toy.Model().parameters(), lr=0.1)
+    state = OneCycleLR(optimizer, eta_max=1, total_steps=9, anneal_strategy=curve).state_dict()
+    assert reload_checkpoint(state, tmp_path / 'a.pth') == state
+
+
+@safe_loading
+def test_a_checkpoint_written_under_numpy_1_loads(tmp_path):
+    torch.save(dict(history=HistoryBuffer([2.0], [1])), tmp_path / 'new.pth')
+    with (
+        zipfile.ZipFile(tmp_path / 'new.pth') as new,
+        zipfile.ZipFile(tmp_path / 'old.pth', 'w') as old,
+    ):
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b'numpy._core.', b'numpy.core.'))
+    assert torch.load(tmp_path / 'old.pth')['history'].current() == 2
+
+
+@safe_loading
+@pytest.mark.parametrize(
+    'content',
+    [print, np.array([{}], dtype=object), HistoryBuffer.update],
+    ids=['function', 'object array', 'another method'],
+)
+def test_safe_loading_stays_on(tmp_path, content):
+    with pytest.raises((pickle.UnpicklingError, RuntimeError), match=r'Weights only|Safe loading'):
+        reload_checkpoint(dict(content=content), tmp_path / 'a.pth')
+
+
+@needs('mmaction')
+def test_pose_transforms_run():
+    from mmaction.datasets.transforms import PoseCompact
+
+    sample = dict(img_shape=(100, 100), keypoint=np.array([[[[20.0, 30.0], [60.0, 50.0]]]]))
+    assert PoseCompact(padding=0, hw_ratio=None)(sample)['img_shape'] == (20, 40)
+
+
+@needs('mmpretrain')
+def test_retrieval_recall_runs():
+    from mmpretrain.evaluation import RetrievalRecall
+
+    recall = RetrievalRecall.calculate([[0, 1], [0, 1]], [[0], [1]], 1, True, True)
+    assert recall[0].item() == 50
+
+
+def test_applying_the_repairs_again_changes_nothing():
+    before = list(sys.meta_path), Runner.wrap_model, compat.APPLIED
+    assert tuple(name for name, repair in compat._REPAIRS.items() if repair()) == compat.APPLIED
+    assert (sys.meta_path, Runner.wrap_model, compat.APPLIED) == before
+
+
+@needs('mmdet', 'mmaction', 'mmpretrain')
+def test_each_repair_applies_only_where_its_fault_is():
+    import mmcv
+
+    faults = {
+        'mmcv 2.2.0': mmcv.__version__.startswith('2.2.0'),
+        'pkg_resources': importlib.util.find_spec('pkg_resources') is None,
+        'safe loading': torch.__version__ >= '2.6',
+        'NumPy 2': np.__version__.startswith('2.'),
+        'gloo': not torch.cuda.is_available(),
+    }
+    assert {name: name in ' '.join(compat.APPLIED) for name in faults} == faults
+
+
+@needs('mmdet')
+def test_a_spawned_worker_gets_the_repairs():
+    # The target is the standard library's, so nothing in it imports mmadapt.
+    worker = multiprocessing.get_context('spawn').Process(
+        target=importlib.import_module, args=('mmdet',)
+    )
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
