@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -29,3 +30,43 @@ def stop_train_workers(runner: Any) -> None:
     iterator = getattr(getattr(runner.train_loop, 'dataloader_iterator', None), '_iterator', None)
     if hasattr(iterator, '_shutdown_workers'):
         iterator._shutdown_workers()  # type: ignore[union-attr]
+
+
+def train_loaders(runner: Any) -> list[DataLoader]:
+    """The training loader, and those that mmaction2's multi-loader loop reads beside it."""
+    return list(getattr(runner.train_loop, 'multi_loaders', [runner.train_dataloader]))
+
+
+def index_sampler(loader: DataLoader) -> Any:
+    """The sampler of single indices. Under a batch sampler, ``loader.sampler`` is a dummy."""
+    return getattr(loader.batch_sampler, 'sampler', loader.sampler)
+
+
+def rebuild_loader(runner: Any, spec: Mapping[str, Any], old: DataLoader) -> DataLoader:
+    """Build the loader that ``spec`` describes, over the data set that ``old`` already has."""
+    dataset = old.dataset
+    if spec.get('num_batch_per_epoch') is not None:
+        dataset = dataset._dataset  # type: ignore[attr-defined]
+    spec = {**spec, 'dataset': _Uncopied(dataset)}
+    seed = getattr(index_sampler(old), 'seed', None)
+    if runner._randomness_cfg.get('diff_rank_seed') and seed is not None:
+        # The sampler drew this seed at random, and must not draw another.
+        spec['sampler'] = {**spec['sampler'], 'seed': seed}
+    with preserve_rng():
+        return runner.build_dataloader(spec, seed=runner.seed)
+
+
+class _Uncopied:
+    """Carries an object through the ``deepcopy`` in ``Runner.build_dataloader``."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return self._value
+
+
+def is_endless(loader: DataLoader) -> bool:
+    """Whether the sampler never stops, so that there is no last, smaller batch."""
+    names = {base.__name__ for base in type(index_sampler(loader)).__mro__}
+    return bool(names & {'InfiniteSampler', 'MultiSourceSampler'})

@@ -1,0 +1,86 @@
+"""The options of AutoBatchSizeHook, checked and in one spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mmadapt._core.scaling import LR_EXPONENTS
+from mmadapt._core.sizes import is_unset, parse_bytes
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: str
+    memory_limit: int | None
+    memory_fraction: float
+    min_batch_size: int
+    max_batch_size: int | None
+    multiple_of: int
+    max_scale: float | None
+    lr_scaling: str
+    base_batch_size: int | None
+
+    @classmethod
+    def parse(cls, **typed: Any) -> Options:
+        """Raise a ValueError that names the first bad option, its value and what is allowed."""
+
+        def optional(name: str, read: Any) -> Any:
+            return None if is_unset(typed[name]) else read(typed[name], name)
+
+        options = cls(
+            mode=_choice(typed['mode'], 'mode', ('full', 'safe', 'none')),
+            memory_limit=optional('memory_limit', parse_bytes),
+            memory_fraction=_fraction(typed['memory_fraction'], 'memory_fraction'),
+            min_batch_size=optional('min_batch_size', _whole_number) or 1,
+            max_batch_size=optional('max_batch_size', _whole_number),
+            multiple_of=optional('multiple_of', _whole_number) or 1,
+            max_scale=optional('max_scale', _scale),
+            lr_scaling=_choice(typed['lr_scaling'], 'lr_scaling', LR_EXPONENTS),
+            base_batch_size=optional('base_batch_size', _whole_number),
+        )
+        smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
+        if options.max_batch_size is not None and options.max_batch_size < smallest:
+            raise ValueError(
+                f'max_batch_size={typed["max_batch_size"]!r} must be at least {smallest}, given '
+                f'min_batch_size={options.min_batch_size} and multiple_of={options.multiple_of}.'
+            )
+        return options
+
+
+def _choice(value: Any, name: str, allowed: Collection[str]) -> str:
+    word = 'none' if is_unset(value) else str(value).strip().lower()
+    if word not in allowed:
+        raise ValueError(f'{name}={value!r} must be one of {", ".join(map(repr, allowed))}.')
+    return word
+
+
+def _number(value: Any) -> float:
+    """The value as a number, or NaN, which fails every comparison."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool):
+            return float(value)
+    return float('nan')
+
+
+def _whole_number(value: Any, name: str) -> int:
+    number = _number(value)
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError(f'{name}={value!r} must be a whole number of at least 1, or None.')
+    return int(number)
+
+
+def _fraction(value: Any, name: str) -> float:
+    number = _number(value)
+    if not 0 < number <= 1:
+        raise ValueError(f'{name}={value!r} must be above 0 and at most 1, such as 0.9.')
+    return number
+
+
+def _scale(value: Any, name: str) -> float | None:
+    number = _number(value)
+    if not number >= 1:
+        raise ValueError(f'{name}={value!r} must be a number of at least 1, or None for no limit.')
+    return None if number == float('inf') else number

@@ -1,0 +1,101 @@
+"""What AutoBatchSizeHook tells the user."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from logging import Logger
+from typing import Any
+
+from mmadapt._batch.meters import Meter
+from mmadapt._batch.options import Options
+from mmadapt._batch.record import Record
+from mmadapt._core.search import Trial
+from mmadapt._core.sizes import format_bytes
+
+_HOW_TO_LIFT = {
+    'memory': 'raise memory_limit or memory_fraction, or train with AMP',
+    'max_scale': 'raise max_scale, or lift it with max_scale=None',
+    'max_batch_size': 'raise max_batch_size',
+    'configured': "mode='full' may grow the batch",
+    'dataset': "a batch cannot be larger than each rank's share of the data",
+    'schedule': 'a larger batch would leave the run or its warmup too few iterations',
+    'host_memory': 'lower num_workers or prefetch_factor',
+    'shared_memory': "enlarge /dev/shm (Docker's --shm-size), or lower num_workers",
+}
+
+
+def log_start(logger: Logger, options: Options, meter: Meter, limit: int, ceiling: int) -> None:
+    if options.memory_limit is not None and limit < options.memory_limit:
+        logger.warning(
+            f'memory_limit is {format_bytes(options.memory_limit)}, but only '
+            f'{format_bytes(limit)} is available. AutoBatchSizeHook goes by the latter.'
+        )
+    logger.info(
+        f'AutoBatchSizeHook ({options.mode}): the ceiling is {format_bytes(ceiling)} of '
+        f'{meter.description}, {options.memory_fraction:.0%} of {format_bytes(limit)}'
+    )
+    logger.info(f'{"batch":>7} {"memory":>13} {"samples/s":>10}')
+
+
+def log_trial(logger: Logger, trial: Trial, speed: float | None, needs_two: bool) -> None:
+    if trial.peak_bytes is None or speed is None:
+        reason = 'the model cannot run at this size' if needs_two else 'out of memory'
+        logger.info(f'{trial.batch_size:>7} {"-":>13} {"-":>10}  {reason}')
+    else:
+        verdict = 'fits' if trial.fits else 'over the ceiling'
+        memory = format_bytes(trial.peak_bytes)
+        logger.info(f'{trial.batch_size:>7} {memory:>13} {speed:>10.1f}  {verdict}')
+
+
+def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, index: int) -> None:
+    if validation['fits']:
+        logger.info(f'Validation fits: {format_bytes(validation["peak_bytes"])} at its largest')
+    else:
+        logger.warning(
+            f'Validation will run out of memory: a batch with its largest sample (index {index}) '
+            f'does not fit in {format_bytes(limit)}. The training batch size has no effect on '
+            'this. Lower val_dataloader.batch_size, resize the validation images, or use '
+            'sliding-window inference.'
+        )
+
+
+def log_decision(logger: Logger, record: Record, uses_sgd: bool, lr_scaling: str) -> None:
+    old, new = record.configured_batch_size, record.batch_size
+    lines = [f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}']
+    lines[0] += f' (k = {record.scale:.4g}, LR x {record.lr_factor:.4g})'
+    lines += [
+        f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
+        for change in record.changes
+    ]
+    if record.limited_by in _HOW_TO_LIFT:
+        lines.append(f'Limited by {record.limited_by}: {_HOW_TO_LIFT[record.limited_by]}.')
+    if uses_sgd and record.scale >= 4 and lr_scaling == 'sqrt':
+        lines.append("With SGD and k >= 4, lr_scaling='linear' often keeps more accuracy.")
+    for line in lines:
+        logger.info(line)
+
+
+def _short(value: Any) -> str:
+    return f'{value:.6g}' if isinstance(value, float) else str(value)
+
+
+def nothing_fits(
+    size: int, need: str, limit: int, ceiling: int, options: Options, needs_two: bool
+) -> str:
+    remedies = [
+        'AMP',
+        'activation checkpointing (with_cp=True)',
+        'smaller inputs or a smaller model',
+    ]
+    if options.min_batch_size > 1 or options.multiple_of > 1:
+        remedies.insert(0, 'a lower min_batch_size or multiple_of')
+    if options.memory_fraction < 1:
+        remedies.insert(0, 'a higher memory_fraction')
+    limited_by_user = options.memory_limit == limit
+    remedies.insert(0, 'a higher memory_limit' if limited_by_user else 'freeing the device')
+    return (
+        f'No batch size fits. A batch of {size} needs {need}, and the ceiling is '
+        f'{format_bytes(ceiling)} ({options.memory_fraction:.0%} of {format_bytes(limit)}). '
+        + ('The model cannot train on one sample (BatchNorm). ' if needs_two else '')
+        + f'Try {", ".join(remedies)}.'
+    )

@@ -1,0 +1,160 @@
+"""The arithmetic of following a batch that grows by k."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from mmadapt._core.rules import Kind, Row
+
+LR_EXPONENTS = {'sqrt': 0.5, 'linear': 1.0, 'none': 0.0}
+
+
+def lr_factor(scale: float, lr_scaling: str) -> float:
+    return math.sqrt(scale) if lr_scaling == 'sqrt' else scale ** LR_EXPONENTS[lr_scaling]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The iterations from ``begin`` up to ``end``, which must stay at least ``shortest`` long."""
+
+    begin: int
+    end: int
+    shortest: int = 1
+
+
+class Scaler:
+    """Rescales single settings, so that those which met at one iteration still meet.
+
+    Args:
+        scale: k, the growth of the global batch.
+        lr_factor: f, what learning rates are multiplied by.
+        phases: The schedulers' ranges, in iterations.
+        run_length: The iterations in the run, before and after; ``None`` if unknown.
+    """
+
+    def __init__(
+        self,
+        scale: float,
+        lr_factor: float,
+        phases: Iterable[Phase] = (),
+        run_length: tuple[int, int] | None = None,
+    ) -> None:
+        self.scale = scale
+        self.lr_factor = lr_factor
+        self._old_length = run_length[0] if run_length else None
+        self._boundaries = self._place_boundaries(list(phases), run_length)
+
+    def _place_boundaries(
+        self, phases: Sequence[Phase], run_length: tuple[int, int] | None
+    ) -> dict[float, int]:
+        placed: dict[float, int] = {0: 0}
+        for phase in phases:
+            placed.update({at: self._divide(at) for at in (phase.begin, phase.end)})
+        if run_length:
+            placed[run_length[0]] = run_length[1]
+            phases = [*phases, Phase(0, run_length[0])]
+        order = sorted(placed)
+        gaps = [(a, b, 0) for a, b in zip(order, order[1:])]
+        gaps += [(p.begin, p.end, min(p.shortest, p.end - p.begin)) for p in phases]
+
+        # Make room by moving boundaries earlier, which keeps the run's length; failing that, later.
+        earlier = dict(placed)
+        for begin, end, gap in sorted(gaps, reverse=True):
+            if run_length and end <= run_length[0]:
+                earlier[begin] = min(earlier[begin], earlier[end] - gap)
+        if earlier[0] == 0:
+            placed = earlier
+        for begin, end, gap in sorted(gaps):
+            placed[end] = max(placed[end], placed[begin] + gap)
+        return placed
+
+    def _divide(self, iterations: float) -> Any:
+        if iterations <= 0 or self.scale == 1:
+            return iterations
+        return max(round(iterations / self.scale), 1)
+
+    def count(self, iterations: float) -> Any:
+        """A number of iterations from the start. 0 stays 0, and a negative one, meaning never."""
+        return self._boundaries.get(iterations, self._divide(iterations))
+
+    def span(self, begin: float, length: float) -> Any:
+        if length > 0 and begin + length in self._boundaries:
+            return max(self.count(begin + length) - self.count(begin), 1)
+        return self._divide(length)
+
+    def interval(self, iterations: int) -> Any:
+        nearest = self.count(iterations)
+        if iterations <= 0 or not self._old_length:
+            return nearest
+        # The last iteration always validates and saves, so rounding down can add an event.
+        events = math.ceil(self._old_length / iterations)
+        new_length = self.count(self._old_length)
+        exact = iterations / self.scale
+        for candidate in (nearest, math.ceil(exact), math.floor(exact)):
+            if candidate > 0 and math.ceil(new_length / candidate) == events:
+                return candidate
+        return nearest
+
+    def apply(self, row: Row, settings: Mapping[str, Any], kinds: Iterable[Kind]) -> dict[str, Any]:
+        """The new value of each of the row's settings that is of one of ``kinds`` and changes."""
+        values = {name: settings.get(name, field.default) for name, field in row.fields.items()}
+        changed = {}
+        for name, field in row.fields.items():
+            counts_epochs = field.only_if is not None and settings.get(field.only_if, True)
+            if values[name] is None or field.kind not in kinds or counts_epochs:
+                continue
+            if (self.lr_factor if field.kind is Kind.LR else self.scale) != 1:
+                new = self._rescale(field.kind, values[name], {**settings, **values})
+                if new != values[name]:
+                    changed[name] = new
+        return changed
+
+    def _rescale(self, kind: Kind, value: Any, settings: Mapping[str, Any]) -> Any:
+        begin = settings.get('begin', 0)
+        if kind is Kind.LR:
+            if isinstance(value, (list, tuple)):
+                return type(value)(lr * self.lr_factor for lr in value)
+            return value * self.lr_factor
+        if kind is Kind.COUNT:
+            return self.count(value)
+        if kind is Kind.INTERVAL:
+            return self.interval(value)
+        if kind is Kind.COUNTS_BY_NAME:
+            return {name: self.count(count) for name, count in value.items()}
+        if kind is Kind.INTERVAL_CHANGES:
+            return [(self.count(at), self.count(interval)) for at, interval in value]
+        if kind is Kind.SPAN:
+            return self.span(begin, value)
+        if kind is Kind.WARMUP:
+            return self._warmup(settings)
+        if kind is Kind.SPAN_AFTER_WARMUP:
+            if begin + settings['warmup'] + value not in self._boundaries:
+                return self._divide(value)
+            return max(self.span(begin, settings['warmup'] + value) - self._warmup(settings), 1)
+        if kind is Kind.MILESTONES:
+            return type(value)(self.span(begin, milestone) for milestone in value)
+        if kind is Kind.PERIODS:
+            return type(value)(self._periods(begin, value))
+        if kind is Kind.DECAY:
+            return value**self.scale
+        if kind is Kind.STEP_DECAY:
+            # A step cannot be shorter than one iteration, so that one decays further instead.
+            return value ** max(self.scale / settings['step_size'], 1)
+        return 1 - (1 - value) ** self.scale
+
+    def _warmup(self, settings: Mapping[str, Any]) -> Any:
+        begin, end = settings.get('begin', 0), settings.get('end', self._old_length)
+        warmup = self.span(begin, settings['warmup'])
+        if end is None:
+            return warmup
+        return min(warmup, self.count(end) - self.count(begin) - 1)
+
+    def _periods(self, begin: int, periods: Sequence[int]) -> list[int]:
+        rescaled: list[int] = []
+        for restart in accumulate(periods):
+            rescaled.append(max(self.span(begin, restart) - sum(rescaled), 1))
+        return rescaled

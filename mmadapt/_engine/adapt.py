@@ -1,0 +1,221 @@
+"""Bringing a Runner that has not taken a step yet in line with a rescaled recipe."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from mmengine.model import is_model_wrapper
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner.utils import calc_dynamic_intervals
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from mmadapt._core import rules
+from mmadapt._core.recipe import (
+    check_supported,
+    configured_batch_size,
+    counts_iterations,
+    hook_specs,
+    loader_batch_size,
+    loader_specs,
+    lookup,
+    refuse,
+    scheduler_specs,
+)
+from mmadapt._core.rescale import Rescaled, find_row, hook_row, rescale
+from mmadapt._core.rules import Kind, Row
+from mmadapt._core.scaling import Scaler
+from mmadapt._engine import optim
+from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe, resolve
+from mmadapt._engine.loader import install_train_loader, rebuild_loader, train_loaders
+from mmadapt._engine.rng import preserve_rng
+
+_FROM_CONFIG = 'Build the Runner with Runner.from_cfg'
+
+
+def check_runner(runner: Any) -> None:
+    """Raise an AdaptError unless the Runner is what its config says, and can be rebuilt from it."""
+    if not isinstance(runner, Runner):
+        refuse(f'{type(runner).__name__} builds its optimizer and schedulers in its own way')
+    recipe = read_recipe(runner.cfg)
+    check_supported(recipe)
+    loop = runner.train_loop
+    if not isinstance(loop, (EpochBasedTrainLoop, IterBasedTrainLoop)):
+        refuse(f'{type(loop).__name__} is neither an epoch-based nor an iteration-based loop')
+    if is_model_wrapper(runner.model) and (
+        not isinstance(runner.model, DistributedDataParallel)
+        or 'MMSeparateDistributedDataParallel' in class_names(type(runner.model))
+    ):
+        refuse(f'a model wrapped in {type(runner.model).__name__} cannot be probed rank by rank')
+    if any(is_lazy(param) for param in runner.model.parameters()):
+        refuse('the model has lazy parameters, which a probe would initialise')
+    for wrapper in optim.wrappers_of(runner.optim_wrapper):
+        if 'ApexOptimWrapper' in class_names(type(wrapper)):
+            refuse('ApexOptimWrapper converts the model in its first step. Use AmpOptimWrapper')
+
+    loader = runner._train_dataloader
+    length = 'max_iters' if counts_iterations(recipe) else 'max_epochs'
+    schedulers = runner.param_schedulers
+    for part, matches in (
+        (
+            'loader',
+            isinstance(loader, dict) and loader_batch_size(loader) == configured_batch_size(recipe),
+        ),
+        ('loop', getattr(loop, length) == recipe['train_cfg'].get(length)),
+        (
+            'schedule',
+            isinstance(schedulers, dict)
+            or len(schedulers or ()) == len(list(scheduler_specs(recipe))),
+        ),
+    ):
+        if not matches:
+            refuse(f"the Runner's {part} is not the one in its config. {_FROM_CONFIG}")
+
+
+def check_optimizers(runner: Any) -> None:
+    """Raise an AdaptError unless the optimizers' LRs come from the config. Not for a resume."""
+    with preserve_rng():
+        configured = optim.build_optimizers(runner, buildable_recipe(runner.cfg))
+    if not optim.starts_from(runner.optim_wrapper, configured):
+        refuse(f"the optimizer's learning rates are not those in the config. {_FROM_CONFIG}")
+
+
+def rescale_run(runner: Any, batch_size: int, scale: float, lr_factor: float) -> Rescaled:
+    """Rescale the Runner's recipe, given the length of its epochs. Changes nothing."""
+    recipe = read_recipe(runner.cfg)
+    rescaled = rescale(recipe, batch_size, scale, lr_factor, lineage=lineage)
+    if counts_iterations(recipe) or scale == 1:
+        return rescaled
+    spec = buildable_recipe(runner.cfg, rescaled.changes)['train_dataloader']
+    length = runner.max_epochs * len(rebuild_loader(runner, spec, runner.train_dataloader))
+    tuned_as_configured = math.isclose(scale, batch_size / configured_batch_size(recipe))
+    old_length = runner.max_iters if tuned_as_configured else round(length * scale)
+    run_length = (old_length, length) if old_length else None
+    return rescale(recipe, batch_size, scale, lr_factor, run_length=run_length, lineage=lineage)
+
+
+def adapt_runner(runner: Any, rescaled: Rescaled, checkpoint: Mapping[str, Any] | None) -> None:
+    """Apply a rescaled recipe to the loaders, the loop, the optimizers, the hooks and the model.
+
+    Args:
+        runner: A Runner at ``before_train``, which still has its original config.
+        rescaled: What :func:`rescale_run` gave.
+        checkpoint: The result of :func:`resumed_state` if the run resumes. Its state is kept.
+    """
+    if not rescaled.changes and rescaled.scaler.scale == 1:
+        return
+    recipe = buildable_recipe(runner.cfg, rescaled.changes)
+    with preserve_rng():
+        configured = optim.build_optimizers(runner, buildable_recipe(runner.cfg))
+        adapted = optim.build_optimizers(runner, recipe)
+        if checkpoint is None and not optim.starts_from(
+            adapted, configured, rescaled.scaler.lr_factor
+        ):
+            refuse('the optimizer constructor sets learning rates that are not named lr')
+        _adapt_loop(runner, recipe)
+        _adapt_schedule(runner, recipe, adapted, checkpoint or {})
+        _adapt_hooks(runner, recipe, rescaled)
+        for module in runner.model.modules():
+            if row := find_row(rules.MODELS, class_names(type(module))):
+                _adapt_object(module, row, rescaled.scaler)
+
+
+def is_resumed(runner: Any) -> bool:
+    """Whether the checkpoint that was loaded also set the progress of the run."""
+    return bool(runner._resume) or runner.iter > 0
+
+
+def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The small part of a checkpoint that adapting a resumed run needs."""
+    return {
+        'meta': checkpoint.get('meta', {}),
+        'has_optimizer': 'optimizer' in checkpoint,
+        'param_schedulers': checkpoint.get('param_schedulers'),
+    }
+
+
+def _adapt_loop(runner: Any, recipe: Mapping[str, Any]) -> None:
+    loop = runner.train_loop
+    specs = [spec for _, spec in loader_specs(recipe)]
+    loaders = [rebuild_loader(runner, spec, old) for spec, old in zip(specs, train_loaders(runner))]
+    _raise_open_file_limit()
+    install_train_loader(runner, loaders[0])
+    if hasattr(loop, 'multi_loaders'):
+        loop.multi_loaders = loaders
+    runner._train_dataloader = recipe['train_dataloader']
+    runner.auto_scale_lr = recipe['auto_scale_lr']
+
+    if counts_iterations(recipe):
+        settings = recipe['train_cfg']
+        loop._max_iters = int(settings['max_iters'])
+        loop.val_begin = settings.get('val_begin', loop.val_begin)
+        loop.val_interval = settings.get('val_interval', loop.val_interval)
+        loop.dynamic_milestones, loop.dynamic_intervals = calc_dynamic_intervals(
+            loop.val_interval, settings.get('dynamic_intervals')
+        )
+    else:
+        loop._max_iters = loop.max_epochs * len(loaders[0])
+    runner.message_hub.update_info('max_iters', loop.max_iters)
+    runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
+
+
+def _raise_open_file_limit() -> None:
+    """Workers pass each tensor as an open file, so an uncollated batch needs one per sample."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _adapt_schedule(
+    runner: Any, recipe: Mapping[str, Any], adapted: Any, checkpoint: Mapping[str, Any]
+) -> None:
+    resumed_settings = optim.group_settings(runner.optim_wrapper)
+    optim.copy_settings(adapted, runner.optim_wrapper)
+    if runner.param_schedulers is not None:
+        runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
+        states = _flatten(checkpoint.get('param_schedulers'))
+        for scheduler, state in zip(_flatten(runner.param_schedulers), states):
+            scheduler.load_state_dict(state)
+    if checkpoint.get('has_optimizer'):
+        optim.set_group_settings(runner.optim_wrapper, resumed_settings)
+
+
+def _flatten(schedulers: Any) -> Sequence[Any]:
+    if isinstance(schedulers, Mapping):
+        return [item for name in sorted(schedulers) for item in schedulers[name]]
+    return schedulers or []
+
+
+def _adapt_hooks(runner: Any, recipe: Mapping[str, Any], rescaled: Rescaled) -> None:
+    resized = {change.path[:2] for change in rescaled.changes if change.path[2:] == ('batch_size',)}
+    hooks = list(runner.hooks)
+    for path, spec in hook_specs(recipe):
+        if path in resized:
+            # A hook derives other values from its batch size, so it starts over.
+            cls = resolve('hook', spec)
+            hook = hooks.pop([type(hook) for hook in hooks].index(cls))
+            reserved = ('type', 'priority', '_scope_')
+            hook.__init__(**{k: v for k, v in lookup(recipe, path).items() if k not in reserved})
+            hook.before_run(runner)
+    for hook in hooks:
+        if row := hook_row(recipe, class_names(type(hook))):
+            _adapt_object(hook, row, rescaled.scaler)
+
+
+def _adapt_object(target: Any, row: Row, scaler: Scaler) -> None:
+    """Apply a row to the attributes in which a built object keeps its arguments."""
+    attributes = {name: field.attribute or name for name, field in row.fields.items()}
+    settings: dict[str, Any] = {'by_epoch': getattr(target, 'by_epoch', True)}
+    for name, attribute in attributes.items():
+        settings[name] = None
+        with suppress(AttributeError):
+            settings[name] = attrgetter(attribute)(target)
+    for name, new in scaler.apply(row, settings, Kind).items():
+        owner, _, leaf = attributes[name].rpartition('.')
+        setattr(attrgetter(owner)(target) if owner else target, leaf, new)

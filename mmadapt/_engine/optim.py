@@ -1,0 +1,109 @@
+"""Building optimizers from a config beside a Runner's own, and moving settings between them."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mmengine.optim import OptimWrapperDict
+
+from mmadapt._core.recipe import copy_tree
+
+
+def wrappers_of(optim_wrapper: Any) -> list[Any]:
+    if isinstance(optim_wrapper, OptimWrapperDict):
+        return list(optim_wrapper.values())
+    return [optim_wrapper]
+
+
+def groups_of(optim_wrapper: Any) -> list[dict[str, Any]]:
+    """Every param group, with the extra one from which mmengine logs the base LR."""
+    return [group for wrapper in wrappers_of(optim_wrapper) for group in wrapper.param_groups]
+
+
+def accumulation_of(optim_wrapper: Any) -> int:
+    return max(wrapper._accumulative_counts for wrapper in wrappers_of(optim_wrapper))
+
+
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    """Optimizer constructors log a line per parameter, and the user has seen those."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
+
+
+def build_optimizers(runner: Any, recipe: Mapping[str, Any]) -> Any:
+    """The wrapper that ``Runner.train`` would build from ``recipe``, before any scheduler."""
+    saved = runner.param_schedulers, runner._train_dataloader
+    runner.param_schedulers, runner._train_dataloader = None, recipe['train_dataloader']
+    try:
+        with _quiet(runner.logger):
+            optim_wrapper = runner.build_optim_wrapper(copy_tree(recipe['optim_wrapper']))
+            runner.scale_lr(optim_wrapper, recipe.get('auto_scale_lr'))
+    finally:
+        runner.param_schedulers, runner._train_dataloader = saved
+    return optim_wrapper
+
+
+def starts_from(optim_wrapper: Any, fresh: Any, factor: float = 1.0) -> bool:
+    """Whether each group's LR, before schedulers, is ``factor`` times that in ``fresh``."""
+    groups, fresh_groups = groups_of(optim_wrapper), groups_of(fresh)
+    return len(groups) == len(fresh_groups) and all(
+        # OneCycleLR replaces the initial LR with one of its own.
+        'max_lr' in group
+        or math.isclose(group.get('initial_lr', group['lr']), other['lr'] * factor)
+        for group, other in zip(groups, fresh_groups)
+    )
+
+
+def copy_settings(source: Any, target: Any) -> None:
+    """Give ``target`` the hyperparameters of ``source``. Hooks may hold it, so it is kept."""
+    set_group_settings(target, group_settings(source))
+    for wrapper, other in zip(wrappers_of(target), wrappers_of(source)):
+        wrapper.optimizer.defaults.update(other.optimizer.defaults)
+
+
+def group_settings(optim_wrapper: Any) -> list[dict[str, Any]]:
+    groups = groups_of(optim_wrapper)
+    return [{key: value for key, value in group.items() if key != 'params'} for group in groups]
+
+
+def set_group_settings(optim_wrapper: Any, settings: list[dict[str, Any]]) -> None:
+    for group, values in zip(groups_of(optim_wrapper), settings):
+        params = group['params']
+        group.clear()
+        group.update(params=params, **values)
+
+
+def make_harmless(optim_wrapper: Any) -> None:
+    """Turn a spare wrapper into one that takes a real step's memory and moves no weight."""
+    for group in groups_of(optim_wrapper):
+        group['lr'] = 0.0
+    for wrapper in wrappers_of(optim_wrapper):
+        # From the second micro-batch on, accumulation needs no more memory.
+        wrapper._accumulative_counts = min(wrapper._accumulative_counts, 2)
+        _never_skip_steps(wrapper)
+
+
+def _never_skip_steps(wrapper: Any) -> None:
+    """A GradScaler skips a step that overflows, and the optimizer would allocate no state."""
+    step = wrapper.step
+
+    def step_with_finite_gradients(**kwargs: Any) -> Any:
+        for group in wrapper.optimizer.param_groups:
+            for param in group['params']:
+                if param.grad is not None and not param.grad.is_sparse:
+                    param.grad.nan_to_num_(0.0, 0.0, 0.0)
+        return step(**kwargs)
+
+    wrapper.step = step_with_finite_gradients
