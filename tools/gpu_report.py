@@ -1,0 +1,66 @@
+"""Run the tests marked ``gpu``, and write a short report to attach to a bug.
+
+It needs torch, mmengine and pytest, so it also runs in your own environment:
+``python tools/gpu_report.py [REPORT] [pytest options]``.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Collector:
+    """A pytest plugin that keeps one table row for each test."""
+
+    def __init__(self) -> None:
+        self.rows: list[str] = []
+        self.failures: list[str] = []
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == 'call' or not report.passed:
+            name = report.nodeid.rpartition('::')[2].removeprefix('test_')
+            figures = '; '.join(f'{key}: {value}' for key, value in report.user_properties)
+            self.rows.append(f'| {name} | {report.outcome} | {figures} |')
+        if report.failed:
+            ending = '\n'.join(report.longreprtext.splitlines()[-25:])
+            self.failures.append(f'## {report.nodeid}\n\n```text\n{ending}\n```\n')
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    named = arguments and not arguments[0].startswith('-')
+    path = Path(arguments.pop(0) if named else 'work_dirs/gpu-report.md').resolve()
+    os.chdir(ROOT)
+    sys.path.insert(0, str(ROOT))
+    # cuBLAS refuses deterministic mode without it.
+    os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
+    doctor = subprocess.run(
+        [sys.executable, '-m', 'mmadapt', 'doctor'], capture_output=True, text=True
+    )
+    collector = Collector()
+    # Only these files: the others import toolboxes that a GPU machine may lack.
+    files = sorted(map(str, Path('tests').rglob('test_gpu.py')))
+    status = pytest.main(['-m', 'gpu', *files, *arguments], plugins=[collector])
+    lines = [
+        f'# mmadapt on a GPU\n\n```text\n{doctor.stdout}{doctor.stderr}```\n',
+        '| Test | Outcome | Figures |\n| --- | --- | --- |',
+        *collector.rows,
+        '',
+        *collector.failures,
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text('\n'.join(lines))
+    print(f'Wrote {path}')
+    return status
+
+
+if __name__ == '__main__':
+    sys.exit(main())
