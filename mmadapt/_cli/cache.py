@@ -1,0 +1,122 @@
+"""``mmadapt cache``: fill, inspect and clear a frame cache."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any
+
+from mmadapt._cli.config import add_config_arguments, load_config
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.sizes import format_bytes
+from mmadapt._video import layout
+from mmadapt._video.filler import Filler, Outcome
+from mmadapt._video.foresight import build_filler
+from mmadapt._video.inventory import inventory
+from mmadapt._video.store import Store
+from mmadapt._video.tally import describe
+
+_ENDINGS = {
+    Outcome.FULL: 'The folder is full.',
+    Outcome.RUN_ENDED: 'The run has ended.',
+}
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "fill, inspect or clear FrameCacheHook's folder"
+    parser = subparsers.add_parser('cache', help=summary, description=summary)
+    actions = parser.add_subparsers(title='actions', metavar='ACTION', required=True)
+
+    def add_action(run: Any) -> argparse.ArgumentParser:
+        action = actions.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        action.set_defaults(run=run)
+        return action
+
+    add_config_arguments(add_action(fill))
+    for run in (info, clear):
+        action = add_action(run)
+        action.add_argument('dir', metavar='DIR', help="the hook's cache_dir")
+        if run is info:
+            action.add_argument('--json', action='store_true', help='print it as JSON')
+
+
+def fill(args: argparse.Namespace) -> None:
+    """Make a run's records ahead of it, before it starts or while it trains."""
+    cfg = load_config(args)
+    num_workers = (cfg.get('train_dataloader') or {}).get('num_workers', 0)
+    filler = build_filler(cfg, num_workers)
+    budget = filler.budget
+    print(f'Filling {budget.store.root}/{budget.job.view} for the seed {budget.job.seed}.')
+    ending = _run_with_progress(filler, num_workers)
+    budget.refresh(now=True)
+    if budget.fault:
+        raise AdaptError(f'Cannot write to {budget.store.root}: {budget.fault}')
+    print(ending)
+    _print_views(inventory(budget.store))
+
+
+def _run_with_progress(filler: Filler, num_workers: int) -> str:
+    from rich import progress
+
+    job = filler.budget.job
+    columns = (*progress.Progress.get_default_columns(), progress.TimeElapsedColumn())
+    # No refresh thread: the workers are forked while the bar is up.
+    with progress.Progress(*columns, auto_refresh=False) as display:
+        bar = display.add_task('Starting', total=None)
+        shown_at = 0.0
+        for task, outcome in filler.run(num_workers):
+            if outcome in _ENDINGS:
+                return _ENDINGS[outcome]
+            if task.for_val and filler.val:
+                name, done = 'Validation', (task.visit.sample + 1) / filler.val.view.size
+            else:
+                name = f'Epoch {task.visit.epoch + 1}/{job.end_epoch}'
+                done = task.deadline % 1 + 1 / filler.train.view.size
+            display.update(bar, description=name, completed=done, total=1)
+            if display.get_time() - shown_at > 0.1:
+                shown_at = display.get_time()
+                display.refresh()
+    return 'Reached the end of the run.'
+
+
+def info(args: argparse.Namespace) -> None:
+    """Show what a folder holds, and how it has served its runs."""
+    found = inventory(_open(args.dir))
+    if args.json:
+        print(json.dumps(found, indent=2))
+        return
+    print(f'{found["folder"]}: {describe(found, found["used_bytes"], found["max_size_bytes"])}')
+    _print_views(found)
+    for run in found['runs']:
+        print(
+            f'  {run["work_dir"]} ({run["state"]}, seed {run["seed"]}): '
+            f'hit rate {run["hit_rate"]:.1%} over {run["samples"]:.0f} samples'
+        )
+
+
+def clear(args: argparse.Namespace) -> None:
+    """Delete what the cache wrote, and nothing else."""
+    store = _open(args.dir)
+    try:
+        freed = store.clear() if os.path.isdir(store.root) else 0
+    except OSError as error:
+        raise AdaptError(f'Cannot clear {store.root}: {error}') from error
+    print(f'Freed {format_bytes(freed)} in {os.path.dirname(store.root)}.')
+
+
+def _open(name: str) -> Store:
+    folder = os.path.abspath(os.path.expanduser(name))
+    if not os.path.isdir(folder):
+        raise AdaptError(f'There is no folder {name}.')
+    # The log names the inner folder, so people will paste that too.
+    inner = os.path.basename(folder) == layout.ROOT_NAME and not os.path.isdir(Store(folder).root)
+    return Store(os.path.dirname(folder) if inner else folder)
+
+
+def _print_views(found: dict[str, Any]) -> None:
+    for view in found['views']:
+        line = f'  {view["name"]}: {view["records"]} records, {format_bytes(view["bytes"])}'
+        if view['epochs'] and view['name'].startswith('train'):
+            line += f', for epochs {view["epochs"][0] + 1} to {view["epochs"][-1] + 1}'
+        print(line)

@@ -1,0 +1,194 @@
+"""Making a run's records in the order in which it will read them, before it or beside it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+from mmengine.dataset import InfiniteSampler
+from torch.utils.data import DataLoader, Dataset
+
+from mmadapt._engine.visits import Visit, samples_like
+from mmadapt._video.jobs import Job
+from mmadapt._video.maker import Maker
+from mmadapt._video.plan import mean_window, window_length
+from mmadapt._video.supply import Supply
+
+_POLL_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 2.0
+# Most tasks find their record made, so a long queue is what keeps every worker decoding.
+_QUEUED_TASKS = 64
+
+
+class Task(NamedTuple):
+    visit: Visit
+    deadline: float  # in epochs
+    for_val: bool = False
+
+
+class Outcome(Enum):
+    READY = 'ready'
+    SKIPPED = 'skipped'
+    FULL = 'full'
+    RUN_ENDED = 'run ended'
+
+
+class Filler(Dataset):
+    """Fills the folder for one view.
+
+    With no run under way, it fills whole epochs until the folder is full. Beside a run, it makes
+    the same staggered windows as the run's workers would, up to an epoch before they would.
+
+    Args:
+        train: The training samples.
+        val: The validation samples, if any can be stored.
+        loader: The config's training loader, for its order.
+    """
+
+    def __init__(self, train: Supply, val: Supply | None, loader: DataLoader) -> None:
+        self.train, self.val, self.budget = train, val, train.budget
+        self._loader = loader
+        self._has_seen_run = False
+
+    def run(self, num_workers: int) -> Iterator[tuple[Task, Outcome]]:
+        """Do the tasks in order of deadline, until the folder is full or the run is over."""
+        self.budget.announce(tidy=True)
+        announced_at = time.monotonic()
+        workers = DataLoader(
+            self,
+            sampler=self._tasks(),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=num_workers,
+            prefetch_factor=_QUEUED_TASKS if num_workers else None,
+        )
+        try:
+            for task, outcome in workers:
+                yield task, outcome
+                if outcome in (Outcome.FULL, Outcome.RUN_ENDED):
+                    return
+                if time.monotonic() - announced_at > _HEARTBEAT_SECONDS:
+                    announced_at = time.monotonic()
+                    self._learn_sizes()
+                    self.followed_run()
+                    self.budget.announce()
+        finally:
+            self.budget.job.finished = True
+            self.budget.announce()
+
+    def followed_run(self) -> Job | None:
+        """The live run of this view that has got farthest. The filler's job moves with it."""
+        self.budget.refresh()
+        job = self.budget.job
+        runs = [run for run in self.budget.others if run.view == job.view and not run.is_filler]
+        run = max(runs, key=lambda run: run.progress, default=None)
+        if run:
+            self._has_seen_run = True
+            job.progress, job.end_epoch = run.progress, run.end_epoch
+        return run
+
+    def _tasks(self) -> Iterator[Task]:
+        job, size = self.budget.job, self.train.view.size
+        # Validation has the first claim on space, but a run that is under way cannot wait for it.
+        val_epoch = min(job.first_epoch + 1, job.end_epoch - 1) if self.followed_run() else None
+        for epoch, order in self._orders():
+            if self.val and epoch == (job.first_epoch if val_epoch is None else val_epoch):
+                yield from (Task(Visit(at, 0), epoch, True) for at in range(self.val.view.size))
+            for position, sample in enumerate(order):
+                yield Task(Visit(sample, epoch), epoch + position / size)
+
+    def _orders(self) -> Iterator[tuple[int, list[int]]]:
+        """Each epoch's samples, in the order in which the ranks between them read them."""
+        job, size, loader = self.budget.job, self.train.view.size, self._loader
+        sampler: Any = getattr(loader.batch_sampler, 'sampler', loader.sampler)
+        endless = samples_like(loader, InfiniteSampler)
+        stream = itertools.islice(sampler, job.first_epoch * size, None) if endless else iter(())
+        for epoch in itertools.count(job.first_epoch):
+            if epoch >= job.end_epoch:
+                return
+            if hasattr(sampler, 'set_epoch'):
+                sampler.set_epoch(epoch)
+            order = itertools.islice(stream if endless else sampler, size)
+            yield epoch, list(dict.fromkeys(map(int, order)))
+
+    def __getitem__(self, task: Task) -> tuple[Task, Outcome]:
+        supply = self.val if task.for_val and self.val else self.train
+        maker = supply.view.maker(task.visit)
+        if maker is None or not maker.recipe.storable:
+            return task, Outcome.SKIPPED
+        self._learn_sizes()
+        # Validation's share depends on what training needs.
+        unknown = task.for_val and not self.budget.job.epoch_bytes
+        if unknown and (first := self.train.view.maker(Visit(0, 0))):
+            with first.naming_the_file():
+                _record_bytes(self.train, first, Visit(0, 0))
+        with maker.naming_the_file():
+            if task.for_val:
+                return task, _fill_val(supply, maker, task.visit)
+            while (outcome := self._try_to_fill(task, maker)) is None:
+                time.sleep(_POLL_SECONDS)
+        return task, outcome
+
+    def _learn_sizes(self) -> None:
+        for supply in filter(None, (self.train, self.val)):
+            supply.learn_size()
+
+    def _try_to_fill(self, task: Task, maker: Maker) -> Outcome | None:
+        """None means that there will be room once the run has read some more."""
+        supply, budget, key = self.train, self.budget, task.visit
+        run = self.followed_run()
+        if run is None and self._has_seen_run:
+            return Outcome.RUN_ENDED
+        if supply.has(key) if run else supply.find(maker, key):
+            return Outcome.READY
+        size = _record_bytes(supply, maker, key)
+        budget.refresh(now=True)
+        lead = min(1.0, budget.epochs() / 2)
+        # The run's workers are a little ahead of its model.
+        if run and task.deadline < run.progress + lead / 8:
+            return Outcome.SKIPPED
+        stop = self._window_end(key, lead if run else None) if maker.video else key.epoch + 1
+        visits = [key, *supply.missing_after(maker, key, stop)]
+        room = budget.make_room(len(visits), size)
+        can_wait = run and task.deadline > run.progress + lead / 2
+        if not budget.writable or not (room or run):
+            return Outcome.FULL
+        if room < (len(visits) if can_wait else 1):
+            return None
+        with supply.decoding(key):
+            if not supply.has(key):
+                for visit, buffer in zip(visits, supply.make(maker, visits[:room])):
+                    if not budget.add(supply.view.name, visit, buffer):
+                        break
+        return Outcome.READY if supply.has(key) else Outcome.SKIPPED if run else Outcome.FULL
+
+    def _window_end(self, key: Visit, lead: float | None) -> int:
+        job, epochs = self.budget.job, self.budget.epochs()
+        if lead is None or epochs >= job.end_epoch - job.epoch:
+            return min(job.end_epoch, job.epoch + int(epochs))
+        cold = key.epoch == job.first_epoch
+        length = window_length(key.sample, key.epoch, mean_window(epochs - lead), cold=cold)
+        return min(job.end_epoch, key.epoch + length)
+
+
+def _record_bytes(supply: Supply, maker: Maker, key: Visit) -> int:
+    if not supply.learn_size():
+        next(supply.make(maker, [key]))
+    return supply.learn_size()
+
+
+def _fill_val(supply: Supply, maker: Maker, key: Visit) -> Outcome:
+    supply.budget.refresh()
+    if supply.budget.job.val_bytes and not supply.budget.admits_val(key.sample):
+        return Outcome.SKIPPED
+    with supply.decoding(key):
+        if not supply.find(maker, key):
+            supply.make_once(maker, key)
+    return Outcome.READY if supply.has(key) else Outcome.SKIPPED
+
+
+def _unchanged(result: Any) -> Any:
+    return result

@@ -1,0 +1,100 @@
+"""Working out, from a config alone, which records its run will read."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import HOOKS, init_default_scope
+from mmengine.runner import CheckpointLoader, Runner, find_latest_checkpoint
+
+from mmadapt._core.errors import AdaptError
+from mmadapt._engine.visits import has_known_order
+from mmadapt._video.budget import Budget
+from mmadapt._video.filler import Filler
+from mmadapt._video.hook import FrameCacheHook, require_libraries
+from mmadapt._video.jobs import Job
+from mmadapt._video.ledger import peek_jobs
+from mmadapt._video.progress import epochs_in
+from mmadapt._video.store import Store
+from mmadapt._video.supply import Supply
+from mmadapt._video.tally import Tally
+from mmadapt._video.view import View
+
+
+def build_filler(cfg: Config, num_workers: int) -> Filler:
+    hook = _configured_hook(cfg)
+    if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
+        raise AdaptError(f'{cfg.filename} is not a training config.')
+    if cfg.get('default_scope'):
+        init_default_scope(cfg.default_scope)
+    store = Store(hook.cache_dir)
+    loader: Any = Runner.build_dataloader(cfg.train_dataloader, seed=0)
+    dataset = loader.dataset
+    view = View(dataset, 0, hook.format)
+    if not any(view.recipes):
+        raise AdaptError(f'There is nothing to fill for this dataset: {view.obstacles[0]}.')
+    require_libraries()
+
+    runs = [
+        job
+        for job in peek_jobs(store.ledger_path)
+        if job.family == view.family and not job.is_filler and job.is_alive()
+    ]
+    seed, first_epoch = _seed_and_epoch(cfg, runs)
+    run = max((job for job in runs if job.seed == seed), key=lambda job: job.progress, default=None)
+    if has_known_order(loader):
+        loader.sampler.seed = run.sampler_seed if run else seed
+    job = Job(hook.max_size, is_filler=True, seed=seed)
+    job.progress = job.first_epoch = run.epoch if run else first_epoch
+    job.end_epoch = cfg.train_cfg.get('max_epochs') or epochs_in(cfg.train_cfg.max_iters, loader)
+
+    budget = Budget(store, job)
+
+    def supply(view: View) -> Supply:
+        job.use(view.name, view.family)
+        return Supply(view, budget, Tally(num_workers))
+
+    val = _val_view(cfg, seed)
+    return Filler(supply(View(dataset, seed, hook.format)), supply(val) if val else None, loader)
+
+
+def _configured_hook(cfg: Config) -> FrameCacheHook:
+    for entry in [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]:
+        kind = entry.get('type') if isinstance(entry, dict) else None
+        if getattr(kind, '__name__', str(kind)).rpartition('.')[2] == FrameCacheHook.__name__:
+            options = {key: value for key, value in entry.items() if key != 'priority'}
+            return HOOKS.build(options)
+    raise AdaptError(
+        f'{cfg.filename} has no FrameCacheHook. Add this to its custom_hooks: '
+        "dict(type='mmadapt.FrameCacheHook', cache_dir='/nvme/cache', max_size='200GiB')"
+    )
+
+
+def _seed_and_epoch(cfg: Config, runs: list[Job]) -> tuple[int, int]:
+    """The seed that the run has or will have, and the first epoch that it will read."""
+    if cfg.get('resume') and (path := cfg.get('load_from') or find_latest_checkpoint(cfg.work_dir)):
+        # As in the Runner, the checkpoint's seed wins over the config's.
+        meta = CheckpointLoader.load_checkpoint(path, map_location='cpu').get('meta', {})
+        if meta.get('seed') is not None:
+            return int(meta['seed']), int(meta.get('epoch', 0))
+    if (seed := (cfg.get('randomness') or {}).get('seed')) is not None:
+        return int(seed), 0
+    here = [job for job in runs if job.work_dir == os.path.abspath(cfg.work_dir)]
+    seeds = sorted({job.seed for job in here or runs})
+    if len(seeds) == 1:
+        return seeds[0], 0
+    found = f'runs with the seeds {seeds} are' if seeds else 'no run of it is'
+    raise AdaptError(
+        f'Records depend on the seed, but the config fixes none, and {found} using the folder. '
+        'Add --cfg-options randomness.seed=N here and to the run, or start the run first.'
+    )
+
+
+def _val_view(cfg: Config, seed: int) -> View | None:
+    if cfg.get('val_dataloader') is None:
+        return None
+    loader: Any = Runner.build_dataloader(cfg.val_dataloader, seed=seed)
+    view = View(loader.dataset, seed, 'raw', once=True)
+    return view if any(view.recipes) else None

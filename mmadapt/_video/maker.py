@@ -1,0 +1,196 @@
+"""Making one sample for many epochs from one decode, with the user's own transforms."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from mmengine.dataset import Compose
+
+from mmadapt._core.errors import AdaptError
+from mmadapt._engine.visits import Visit
+from mmadapt._video.decoder import FastVideo, decord_reader, open_video
+from mmadapt._video.fields import digest, from_plain, to_plain
+from mmadapt._video.recipe import Recipe, stock_name
+from mmadapt._video.record import Clip
+from mmadapt._video.source import Source
+from mmadapt._video.streams import start_stream
+
+# A window ends early rather than have a worker hold more decoded frames than this.
+MAX_HELD_BYTES = 512 * 2**20
+
+
+class _Frame(NamedTuple):
+    """Stands for a frame that is not decoded yet."""
+
+    number: int
+    shape: tuple[int, ...]
+
+
+class _OrderTaker:
+    """Stands for a decord reader, and answers with ``_Frame``s."""
+
+    def __init__(self, video: Any) -> None:
+        self._numbers = range(video.total_frames)
+        self._shape = video.shape
+
+    def get_batch(self, indices: np.ndarray) -> SimpleNamespace:
+        frames = [_Frame(self._numbers[index], self._shape) for index in indices.tolist()]
+        return SimpleNamespace(asnumpy=lambda: frames)
+
+
+class Maker:
+    """Makes the clips of one sample, and finishes them at read time.
+
+    Args:
+        recipe: The pipeline of the sample's dataset.
+        info: The dataset's ``get_data_info`` for the sample.
+        seed: The run's seed.
+
+    Attributes:
+        decodes: How many times the video has been decoded.
+        slow_decodes: How many of those went through decord.
+    """
+
+    def __init__(self, recipe: Recipe, info: dict[str, Any], seed: int) -> None:
+        self.recipe = recipe
+        self.source = Source(info['filename'], recipe.opener)
+        self.decodes = self.slow_decodes = 0
+        self._info = info
+        self._seed = seed
+        # Transforms that run ahead see only this, so the digest covers all that they can read.
+        self._plain_info = {}
+        for key, value in info.items():
+            if key != 'filename':
+                with suppress(TypeError):
+                    self._plain_info[key] = to_plain(value)
+        self.annotation = digest(self._plain_info)
+
+    @contextmanager
+    def naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition('\n')[0]
+            raise AdaptError(
+                f'Cannot make a sample from the video {self.source.path}: '
+                f'{type(error).__name__}: {reason}'
+            ) from error
+
+    @cached_property
+    def video(self) -> Any:
+        """A reader that can serve many epochs at once, or None."""
+        try:
+            return open_video(self.source.data, self.recipe.opener.num_threads)
+        except ImportError:
+            raise
+        except Exception:
+            return None  # decord has the last word on whether the file can be read.
+
+    def raw_bytes(self, visit: Visit) -> int:
+        """The size of the sample's frames, found without decoding."""
+        size = 0
+        for results in self._order(visit):
+            count = len(results['imgs'])
+            results['imgs'] = [np.zeros(self.video.shape, np.uint8)]
+            size += count * Compose(self.recipe.ahead)(results)['imgs'][0].nbytes
+        return size
+
+    def make(self, visits: list[Visit]) -> Iterator[list[Clip]]:
+        """The clips of the first visit, then of as many of the next as one decode can serve."""
+        self.decodes += 1
+        try:
+            orders, frames = self._decode_together(visits) if self.video else ([], {})
+        except Exception:
+            # A fault in a later epoch's frames must not fail this epoch's.
+            orders = []
+        if not orders or not isinstance(self.video, FastVideo):
+            self.slow_decodes += 1
+        if not orders:
+            yield self._make_alone(visits[0])
+            return
+        resize, copies = self.recipe.shared_resize, self.recipe.writes_to_frames
+        for visit, order in zip(visits, orders):
+            for results in order:
+                images = [frames[frame.number] for frame in results.pop('imgs')]
+                if resize:
+                    resize(results)  # With no frames, it only updates the shapes and boxes.
+                results['imgs'] = [image.copy() for image in images] if copies else images
+            yield self._augment(visit, order, self.recipe.ahead[1 if resize else 0 :])
+
+    def finish(self, visit: Visit, clips: list[Clip]) -> Any:
+        """Run the rest of the pipeline, and return what the dataset would."""
+        start_stream(self._seed, visit, 'read')
+        later = self.recipe.later
+        # FormatShape would only copy a list of frames back into one array.
+        as_array = bool(later) and stock_name(later[0]) == 'FormatShape'
+        samples = []
+        for frames, fields in clips:
+            results: Any = copy.deepcopy(self._info) if len(clips) > 1 else dict(self._info)
+            results.update((key, from_plain(value)) for key, value in fields.items())
+            results['imgs'] = frames if as_array else list(frames)
+            samples.append(Compose(later)(results))
+        return samples if self.recipe.repeats else samples[0]
+
+    def _decode_together(self, visits: list[Visit]) -> tuple[list[list[dict]], dict[int, Any]]:
+        resize, shape = self.recipe.shared_resize, self.video.shape
+        height, width = resize(dict(img_shape=shape[:2]))['img_shape'] if resize else shape[:2]
+        orders: list[list[dict]] = []
+        wanted: set[int] = set()
+        for visit in visits:
+            order = self._order(visit)
+            more = wanted.union(frame.number for results in order for frame in results['imgs'])
+            if orders and len(more) * height * width * 3 > MAX_HELD_BYTES:
+                break
+            orders.append(order)
+            wanted = more
+        frames = {}
+        for number, image in self.video.frames(sorted(wanted)):
+            frames[number] = resize(dict(imgs=[image]))['imgs'][0] if resize else image
+        return orders, frames
+
+    def _order(self, visit: Visit) -> list[dict]:
+        video = self.video
+        return self._sample(visit, _OrderTaker(video), video.total_frames, video.avg_fps)
+
+    def _make_alone(self, visit: Visit) -> list[Clip]:
+        reader = decord_reader(self.source.data, self.recipe.opener.num_threads)
+        decoded = self._sample(visit, reader, len(reader), reader.get_avg_fps())
+        return self._augment(visit, decoded, self.recipe.ahead)
+
+    def _sample(self, visit: Visit, reader: Any, total_frames: int, avg_fps: float) -> list[dict]:
+        """Run the frame sampler and DecordDecode on ``reader``. One result per clip."""
+        recipe = self.recipe
+        results = {key: from_plain(value) for key, value in self._plain_info.items()}
+        results.update(total_frames=total_frames, video_reader=reader, avg_fps=avg_fps)
+        start_stream(self._seed, visit, 'sample')
+        if not recipe.repeats:
+            return [recipe.decode(recipe.sampler(results))]
+        # RepeatAugDataset's own code, on a pipeline that stops after decoding.
+        stand_in = SimpleNamespace(
+            pipeline=Compose([lambda opened: opened, recipe.sampler, recipe.decode]),
+            get_data_info=lambda index: results,
+            num_repeats=recipe.dataset.num_repeats,
+            sample_once=recipe.dataset.sample_once,
+        )
+        return type(recipe.dataset).prepare_data(stand_in, 0)
+
+    def _augment(self, visit: Visit, decoded: list[dict], transforms: list[Any]) -> list[Clip]:
+        start_stream(self._seed, visit, 'augment')
+        clips = []
+        for results in decoded:
+            results = Compose(transforms)(results)
+            frames = results.pop('imgs')
+            fields = {key: to_plain(value) for key, value in results.items()}
+            for key, value in self._plain_info.items():
+                if fields.get(key) == value:
+                    fields.pop(key, None)
+            clips.append(Clip(frames, fields))
+        return clips

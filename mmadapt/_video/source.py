@@ -1,0 +1,47 @@
+"""A source video: its bytes, and whether a record was made from those bytes."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Any
+
+from mmengine.fileio import FileClient
+
+
+class Source:
+    """The file that ``opener``, a ``DecordInit``, would read for ``filename``."""
+
+    def __init__(self, filename: str, opener: Any) -> None:
+        filename = os.fspath(filename)
+        self.path = filename if os.path.splitext(filename)[1] else filename + '.mp4'
+        self._opener = opener
+        # Taken before the bytes are read, so a change in between cannot pass for no change.
+        self.stamp = self._stat() if opener.io_backend == 'disk' else ''
+
+    def _stat(self) -> str:
+        try:
+            stat = os.stat(self.path)
+        except OSError:
+            return ''
+        # Tools can set mtime back, but not ctime.
+        return f'{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}'
+
+    @cached_property
+    def data(self) -> bytes:
+        return FileClient(self._opener.io_backend, **self._opener.kwargs).get(self.path)
+
+    @cached_property
+    def content(self) -> str:
+        import xxhash
+
+        return xxhash.xxh3_128_hexdigest(self.data)
+
+    def identity(self) -> dict[str, str]:
+        return dict(source_stamp=self.stamp, source_xxh3=self.content)
+
+    def made(self, identity: dict[str, str]) -> bool:
+        """Whether a record comes from this video, or from a copy of it on another machine."""
+        if self.stamp and identity['source_stamp'] == self.stamp:
+            return True
+        return identity['source_xxh3'] == self.content

@@ -1,0 +1,186 @@
+"""Clips, and real Runners on real mmaction2 datasets whose model only notes what it is given."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from mmengine.evaluator import BaseMetric
+from mmengine.model import BaseModel
+from mmengine.runner import Runner
+
+import mmadapt.compat  # noqa: F401
+from mmadapt._video.layout import footprint
+
+OPEN = dict(type='DecordInit')
+SAMPLE = dict(type='SampleFrames', clip_len=2, frame_interval=3, num_clips=2)
+DECODE = dict(type='DecordDecode')
+RESIZE = dict(type='Resize', scale=(-1, 40))
+AUGMENT = [
+    dict(type='RandomResizedCrop'),
+    dict(type='Resize', scale=(32, 32), keep_ratio=False),
+    dict(type='Flip', flip_ratio=0.5),
+]
+JITTER = dict(type='ColorJitter', hue=0)  # mmaction2's hue shift overflows on NumPy 2
+META_KEYS = (
+    *('img_shape', 'original_shape', 'frame_inds', 'crop_bbox', 'flip', 'scale_factor'),
+    *('filename', 'total_frames', 'avg_fps', 'input_shape', 'crop_quadruple', 'sample_idx'),
+)
+PACK = [
+    dict(type='FormatShape', input_format='NCTHW'),
+    dict(type='PackActionInputs', meta_keys=META_KEYS),
+]
+TRAIN = [OPEN, SAMPLE, DECODE, RESIZE, *AUGMENT, *PACK]
+FIXED = [OPEN, dict(SAMPLE, test_mode=True), DECODE, RESIZE, dict(type='CenterCrop', crop_size=32)]
+FIXED += PACK
+VIDEOS = 12
+EPOCH_BYTES = VIDEOS * footprint(4 * 32 * 32 * 3 + 2000)
+OVERHEAD = 100_000
+
+
+def write_clip(path, seed=0, *, codec='libx264', frames=40, size=(64, 48), **how):
+    """Moving colour stripes, different in every frame. ``how`` makes the odd kinds."""
+    width, height = size
+    random = np.random.RandomState(seed)
+    y, x = np.mgrid[:height, :width]
+    waves = random.uniform(0.05, 0.3, (3, 3))
+    with av.open(str(path), 'w') as container:
+        stream = container.add_stream(codec, rate=25, options={'g': '12', **how.get('options', {})})
+        stream.width, stream.height = size
+        stream.pix_fmt = how.get('pix_fmt', 'yuv420p')
+        stream.codec_context.thread_count = 1
+        for name, value in how.get('tags', {}).items():
+            setattr(stream.codec_context, name, value)
+        time = how.get('first_pts', 0)
+        for number in range(frames):
+            planes = [127 + 120 * np.sin(a * x + b * y + c * number) for a, b, c in waves]
+            frame = av.VideoFrame.from_ndarray(np.dstack(planes).astype(np.uint8), format='rgb24')
+            frame.pts = time
+            time += random.randint(1, 4) if how.get('variable_rate') else 1
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    if how.get('rotate'):
+        data = Path(path).read_bytes()
+        matrix = data.rindex(b'tkhd') + 44
+        quarter_turn = np.array([0, 1 << 16, 0, -(1 << 16), 0, 0, 0, 0, 1 << 30], '>i4').tobytes()
+        Path(path).write_bytes(data[:matrix] + quarter_turn + data[matrix + 36 :])
+    return path
+
+
+def video_dataset(folder, pipeline=TRAIN, **options):
+    return {
+        'type': 'VideoDataset',
+        'ann_file': str(Path(folder) / 'list.txt'),
+        'data_prefix': dict(video=str(folder)),
+        'pipeline': pipeline,
+        **options,
+    }
+
+
+def write_list(folder, names):
+    lines = [f'{name} {label}\n' for label, name in enumerate(names)]
+    (Path(folder) / 'list.txt').write_text(''.join(lines))
+    return folder
+
+
+def cache_hook(folder, epochs=2.0, **options):
+    size = int(epochs * EPOCH_BYTES) + OVERHEAD if epochs else 0
+    return {'type': 'mmadapt.FrameCacheHook', 'cache_dir': str(folder), 'max_size': size, **options}
+
+
+def describe(inputs, sample):
+    """Everything about a sample, types included, in a form that compares with ==."""
+    meta = {key: repr(value) for key, value in sorted(sample.metainfo.items())}
+    pixels = hashlib.sha1(inputs.numpy().tobytes()).hexdigest()
+    return pixels, str(inputs.dtype), tuple(inputs.shape), sample.gt_label.tolist(), meta
+
+
+class Witness(BaseModel):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.seen = {'loss': [], 'predict': []}
+        self.pixels = {'loss': [], 'predict': []}
+
+    def forward(self, inputs, data_samples, mode):
+        self.seen[mode].extend(map(describe, inputs, data_samples))
+        self.pixels[mode].extend(one.clone() for one in inputs)
+        if mode == 'predict':
+            return data_samples
+        # The draw shows whether loading has disturbed the model's generator.
+        target = torch.stack([one.float().mean() for one in inputs]).mean() + torch.rand(())
+        return dict(loss=(self.weight - target) ** 2)
+
+
+class Count(BaseMetric):
+    default_prefix = 'test'
+
+    def process(self, data_batch, data_samples):
+        self.results.extend([1] * len(data_samples))
+
+    def compute_metrics(self, results):
+        return dict(count=len(results))
+
+
+def loader(dataset, workers=0, **options):
+    return {
+        'dataset': dataset,
+        'batch_size': 2,
+        'num_workers': workers,
+        'sampler': dict(type='DefaultSampler', shuffle=True),
+        **options,
+    }
+
+
+def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None, **options):
+    if val:
+        options.update(
+            val_dataloader=loader(val, sampler=dict(type='DefaultSampler', shuffle=False)),
+            val_cfg={},
+            val_evaluator=[Count()],
+        )
+    settings = dict(
+        train_dataloader=loader(dataset, **(loading or {})),
+        train_cfg=dict(by_epoch=True, max_epochs=epochs),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
+        default_hooks=dict(checkpoint=None),
+        randomness=dict(seed=seed),
+        default_scope='mmaction',
+        experiment_name=os.urandom(6).hex(),
+    )
+    return Runner(Witness(), str(work_dir), custom_hooks=hooks, **{**settings, **options})
+
+
+def train(*args, **options):
+    runner = build(*args, **options)
+    runner.train()
+    return runner
+
+
+def seen(runner, mode='loss'):
+    return getattr(runner.model, 'module', runner.model).seen[mode]
+
+
+def counts(runner, mode='train'):
+    loop = runner.train_loop if mode == 'train' else runner.val_loop
+    return loop.dataloader.dataset.supply.tally.totals()
+
+
+def log_of(runner):
+    return Path(runner.logger.log_file).read_text()
+
+
+def records(folder, view='train'):
+    return sorted(Path(folder).glob(f'mmadapt-frames/{view}-*/*/*.safetensors'))
+
+
+def disk_usage(folder):
+    """The larger of what `du` and `du --apparent-size` would say."""
+    total = 0
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            stat = os.lstat(os.path.join(parent, name))
+            total += max(stat.st_size, stat.st_blocks * 512)
+    return total
