@@ -12,6 +12,8 @@ import torch
 from mmengine.device import get_device
 
 from mmadapt import compat
+from mmadapt._batch.meters import meter_for
+from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.repairs import package_folder
 
 # Each is really imported, down to the part that tends to break.
@@ -78,4 +80,13 @@ def _describe_device() -> dict[str, str]:
         rows['name'] = f'{torch.cuda.device_count()} x {torch.cuda.get_device_name()}'
         rows['CUDA'] = str(torch.version.cuda)
     rows['threads'] = str(torch.get_num_threads())
+    rows['memory'] = _describe_memory(device)
     return rows
+
+
+def _describe_memory(device: str) -> str:
+    index = torch.cuda.current_device() if device == 'cuda' else None
+    meter = meter_for(torch.device(device, index))
+    if meter is None:
+        return 'cannot be measured, so AutoBatchSizeHook leaves runs alone'
+    return f'{format_bytes(meter.available_bytes())} available to this process'
