@@ -43,6 +43,7 @@ test_dataloader = val_dataloader
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type='AdamW', lr=0.001, weight_decay=0.05))
 param_scheduler = [dict(type='mmadapt.WarmupCosineLR', warmup=1, convert_to_iter_based=True)]
+auto_scale_lr = None  # the inherited base batch size is not this recipe's
 train_cfg = dict(max_epochs=4, val_interval=2)
 default_hooks = dict(checkpoint=dict(interval=1, max_keep_ckpts=1))
 randomness = dict(seed=0)

@@ -21,6 +21,7 @@ pack = dict(type='PackInputs')
 train_dataloader = dict(
     batch_size=8,
     num_workers=0,
+    persistent_workers=False,
     dataset=dict(
         _delete_=True,
         type='CustomDataset',
@@ -31,6 +32,7 @@ train_dataloader = dict(
 val_dataloader = dict(
     batch_size=100,
     num_workers=0,
+    persistent_workers=False,
     dataset=dict(
         _delete_=True,
         type='CustomDataset',
@@ -42,6 +44,7 @@ test_dataloader = val_dataloader
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type='AdamW', lr=0.003, weight_decay=0.05))
 param_scheduler = [dict(type='mmadapt.WarmupCosineLR', warmup=1, convert_to_iter_based=True)]
+auto_scale_lr = None  # the inherited base batch size is not this recipe's
 train_cfg = dict(max_epochs=8)
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=1))
 randomness = dict(seed=0)
