@@ -1,0 +1,154 @@
+import os
+import runpy
+import socket
+import sys
+
+import pytest
+import torch
+
+from mmadapt._cli import build_parser, main
+from mmadapt._cli.train import configure
+from tests.cli import toy
+
+WITNESS = dict(type='tests.cli.toy.Witness')
+
+
+def configured(*argv):
+    return configure(build_parser().parse_args(['train', 'toy.py', *argv]))
+
+
+def train(*argv, work_dir='run'):
+    assert main(['train', 'toy.py', '--work-dir', work_dir, *argv]) == 0
+    return toy.witnessed(work_dir)
+
+
+@pytest.mark.parametrize(('typed', 'mode'), [('Full', 'full'), ('safe', 'safe'), ('FULL', 'full')])
+def test_the_flag_adds_the_hook_and_keeps_the_others(typed, mode):
+    hooks = configured('--auto-adapt-batch-size', typed).custom_hooks
+    assert hooks == [WITNESS, dict(type='mmadapt.AutoBatchSizeHook', mode=mode)]
+
+
+def test_the_flag_adds_nothing_for_none():
+    assert configured('--auto-adapt-batch-size', 'None').custom_hooks == [WITNESS]
+
+
+@pytest.mark.parametrize('kind', ['mmadapt.AutoBatchSizeHook', 'AutoBatchSizeHook'])
+@pytest.mark.parametrize('typed', ['Safe', 'None'])
+def test_the_flag_sets_the_mode_of_a_hook_that_is_there(kind, typed):
+    hook = dict(type=kind, mode='full', max_scale=2)
+    expected = {**hook, 'mode': typed.lower()}
+    flags = ['--auto-adapt-batch-size', typed, '--cfg-options']
+    assert configured(*flags, f'custom_hooks={[hook, WITNESS]}').custom_hooks == [expected, WITNESS]
+    cfg = configured(*flags, f'default_hooks.batch_size={hook}')
+    assert (cfg.default_hooks.batch_size, cfg.custom_hooks) == (expected, [WITNESS])
+
+
+@pytest.mark.parametrize(
+    'addition',
+    [
+        'from mmengine.hooks import EMAHook\n',
+        'from mmadapt import AutoBatchSizeHook\n'
+        "custom_hooks.append(dict(type=AutoBatchSizeHook, mode='safe'))\n",
+    ],
+    ids=['added', 'present'],
+)
+def test_the_flag_adapts_a_pure_python_config(project, addition):
+    (project / 'toy.py').write_text(toy.CONFIG + addition)
+    assert len(configured('--auto-adapt-batch-size', 'Full').custom_hooks) == 2
+    assert len(train('--auto-adapt-batch-size', 'Full')['batches'][0]) == 32
+
+
+def test_a_hook_given_in_the_options_adapts_the_run():
+    hooks = 'dict(type=mmadapt.AutoBatchSizeHook,max_scale=4),dict(type=tests.cli.toy.Witness)'
+    seen = train('--cfg-options', f'custom_hooks=[{hooks}]')
+    assert [len(batch) for batch in seen['batches']] == [16] * 4
+    assert seen['lrs'] == pytest.approx([0.2] * 4)
+
+
+def test_auto_scale_lr_scales_linearly():
+    seen = train('--auto-scale-lr', '--cfg-options', 'auto_scale_lr.base_batch_size=16')
+    assert seen['lrs'][0] == pytest.approx(0.025)
+
+
+@pytest.mark.parametrize('resume', [['--resume'], ['--resume', 'run/epoch_1.pth']])
+def test_a_resumed_run_ends_as_an_uninterrupted_one(resume):
+    two_epochs = ['--cfg-options', 'train_cfg.max_epochs=2']
+    whole = train(*two_epochs, work_dir='whole')
+    train()
+    resumed = train(*resume, *two_epochs)
+    assert resumed['batches'] == whole['batches'][16:]
+    assert resumed['weights'] == whole['weights']
+
+
+def test_resume_keeps_load_from_until_there_is_a_checkpoint():
+    train(work_dir='pretraining')
+    options = ['--cfg-options', 'load_from=pretraining/epoch_1.pth']
+    expected = train(*options, work_dir='plain')
+    assert train('--resume', *options) == expected
+    assert len(train('--resume', *options, 'train_cfg.max_epochs=2')['batches']) == 16
+
+
+def test_amp_switches_the_wrapper_and_keeps_a_configured_loss_scale(monkeypatch):
+    # Only the config is checked: the device is simulated.
+    monkeypatch.setattr('mmadapt._cli.train.get_device', lambda: 'cuda')
+    wrapper = configured('--amp').optim_wrapper
+    assert (wrapper.type, wrapper.loss_scale) == ('AmpOptimWrapper', 'dynamic')
+    cfg = configured('--amp', '--cfg-options', 'optim_wrapper.loss_scale=512.0')
+    assert cfg.optim_wrapper.loss_scale == 512
+
+
+@pytest.mark.gpu
+def test_amp_trains_on_a_gpu():
+    assert len(train('--amp')['batches']) == 16
+    assert 'loss_scaler' in torch.load('run/epoch_1.pth')['optimizer']
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason='needs a machine without CUDA')
+def test_amp_is_refused_on_the_cpu(refusal):
+    assert 'the device is cpu' in refusal('train', 'toy.py', '--amp')
+
+
+def test_amp_does_not_replace_a_custom_wrapper(refusal):
+    option = 'optim_wrapper.type=ApexOptimWrapper'
+    assert 'ApexOptimWrapper' in refusal('train', 'toy.py', '--amp', '--cfg-options', option)
+
+
+def test_the_launcher_in_a_dumped_config_is_ignored(project):
+    (project / 'toy.py').write_text(toy.CONFIG + "launcher = 'pytorch'\n")
+    assert configured().launcher == 'none'
+
+
+@pytest.mark.parametrize('flag', ['--local-rank', '--local_rank'])
+def test_local_rank_reaches_the_environment(flag):
+    os.environ.pop('LOCAL_RANK', None)
+    train(flag, '3')
+    assert os.environ['LOCAL_RANK'] == '3'
+
+
+@pytest.mark.parametrize(
+    'command', ['mmadapt/__main__.py train', 'tools/train.py', 'mmadapt/.mim/tools/train.py']
+)
+def test_each_script_is_the_same_command(monkeypatch, command):
+    monkeypatch.setattr(sys, 'argv', [*command.split(), 'toy.py'])
+    with pytest.raises(SystemExit, match='0'):
+        runpy.run_path(str(toy.ROOT / sys.argv[0]), run_name='__main__')
+    assert len(toy.witnessed('work_dirs/toy')['batches']) == 16
+
+
+def test_dist_train_runs_two_cpu_ranks_in_step():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        port = probe.getsockname()[1]
+    output = toy.run(
+        *[toy.ROOT / 'tools/dist_train.sh', 'toy.py', 2, '--work-dir', 'two ranks'],
+        *['--cfg-options', 'sync_bn=torch'],
+        PYTHON=sys.executable,
+        PORT=str(port),
+        CUDA_VISIBLE_DEVICES='',
+        GLOO_SOCKET_IFNAME='lo',
+    )
+    first, second = (toy.witnessed('two ranks', rank) for rank in (0, 1))
+    points = {tuple(point) for batch in first['batches'] + second['batches'] for point in batch}
+    assert (len(first['batches']), len(points)) == (8, 64)
+    assert first['weights'] == second['weights']
+    assert 'becomes a plain BatchNorm' in output
