@@ -81,7 +81,7 @@ class Trace(Hook):
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         first = data_batch[0] if isinstance(data_batch, tuple) else data_batch
-        self.sizes.append(len(first['inputs']))
+        self.sizes.append(len(first.get('data_samples') or first['inputs']))
         self.lrs.append(runner.optim_wrapper.get_lr())
 
     def after_val_epoch(self, runner, metrics=None):

@@ -1,0 +1,119 @@
+"""Upstream samplers, hooks, loops and models that keep a batch size of their own."""
+
+import pytest
+
+from tests.batch import toys
+from tests.batch.toys import Run, assert_same_run, with_hook
+from tests.integration import recipes
+
+
+def check_same_as_adapted(cfg, tmp_path, **options):
+    run = Run(with_hook(cfg, **options), tmp_path / 'hook')
+    assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
+    return run
+
+
+def self_supervised(digits, name, **overrides):
+    cfg = recipes.upstream('mmpretrain', name, train_cfg=dict(max_epochs=2), **overrides)
+    cfg.model.backbone.update(recipes.NARROW_RESNET)
+    cfg.model.neck.update(in_channels=64, hid_channels=16)
+    views = dict(
+        type='MultiView', num_views=2, transforms=[[dict(type='RandomCrop', crop_size=24)]]
+    )
+    cfg.train_dataloader.dataset = dict(
+        type='CustomDataset',
+        data_prefix=str(digits / 'images/train'),
+        indices=48,
+        pipeline=[recipes.LOAD, views, dict(type='PackInputs')],
+    )
+    return cfg
+
+
+def test_moco_gets_a_size_that_divides_its_queue_and_a_rescaled_key_momentum(tmp_path, digits):
+    name = 'mocov2/mocov2_resnet50_8xb32-coslr-200e_in1k.py'
+    cfg = self_supervised(digits, name, model=dict(queue_len=32))
+    run = check_same_as_adapted(cfg, tmp_path, max_scale=6)
+    assert run.record['batch_size'] == 16
+    assert run.runner.model.encoder_k.momentum == pytest.approx(1 - 0.999**4)
+
+
+def test_byol_follows_the_length_of_the_run(tmp_path, digits):
+    cfg = self_supervised(digits, 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py')
+    run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
+    assert run.runner.model.target_net.momentum == pytest.approx(1 - 0.99**4)
+
+
+def test_simsiams_fixed_lr_is_rescaled(tmp_path, digits):
+    cfg = self_supervised(digits, 'simsiam/simsiam_resnet50_8xb32-coslr-100e_in1k.py')
+    run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
+    assert run.trace.lrs[-1]['lr'][-1] == pytest.approx(0.05 * 2)
+
+
+def test_swav_gets_the_new_size_and_unfreezes_after_as_many_samples(tmp_path, digits):
+    name = 'swav/swav_resnet50_8xb32-mcrop-coslr-200e_in1k-224px-96px.py'
+    loss = dict(num_crops=[2], num_prototypes=8)
+    cfg = self_supervised(digits, name, model=dict(head=dict(loss=loss)))
+    cfg.custom_hooks[0].update(
+        batch_size=4, queue_length=32, epoch_queue_starts=1, frozen_layers_cfg=dict(prototypes=8)
+    )
+    run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
+    hook = next(hook for hook in run.runner.hooks if type(hook).__name__ == 'SwAVHook')
+    assert (hook.batch_size, hook.frozen_layers_cfg) == (16, dict(prototypes=2))
+
+
+def test_a_multi_source_sampler_keeps_its_ratio(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    loader = cfg.train_dataloader
+    loader.update(batch_size=3, batch_sampler=None)
+    loader.dataset = dict(type='ConcatDataset', datasets=[loader.dataset, loader.dataset])
+    loader.sampler = dict(type='GroupMultiSourceSampler', batch_size=3, source_ratio=[1, 2])
+    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=8)
+    cfg.log_processor.by_epoch = False
+    run = check_same_as_adapted(cfg, tmp_path, max_batch_size=8)
+    assert run.runner.train_dataloader.sampler.num_per_source == [2, 4]
+    assert run.trace.sizes == [6] * 4
+
+
+def test_a_size_inside_the_batch_sampler_is_the_one_that_counts(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    cfg.train_dataloader.batch_sampler.batch_size = 6
+    run = Run(with_hook(cfg, max_scale=2), tmp_path)
+    assert (run.record['configured_batch_size'], run.trace.sizes) == (6, [12, 12])
+
+
+class PairNet(toys.Net):
+    def train_step(self, data, optim_wrapper):
+        self.sizes = [len(part['inputs']) for part in data]
+        loss = sum(self(**part, mode='loss')['loss'] for part in data)
+        optim_wrapper.update_params(loss)
+        return {'loss': loss.detach()}
+
+
+def test_the_multi_loader_loop_grows_every_loader(tmp_path):
+    loop = dict(
+        type='mmaction.MultiLoaderEpochBasedTrainLoop',
+        max_epochs=2,
+        other_loaders=[toys.loader(6, length=96)],
+    )
+    cfg = toys.epoch_recipe(model=dict(type=f'{__name__}.PairNet'), train_cfg=loop)
+    run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
+    assert (run.runner.model.sizes, run.runner.iter) == ([16, 24], 8)
+
+
+def test_transforms_with_a_cache_keep_none_of_the_probes_samples(tmp_path, digits):
+    cfg = recipes.yolox(digits)
+    load = cfg.train_dataloader.dataset.dataset.pipeline
+    mosaic = dict(type='CachedMosaic', img_scale=(32, 32), max_cached_images=8)
+    cfg.train_dataloader.dataset = recipes.scenes(
+        digits, [*load, mosaic, dict(type='PackDetInputs')]
+    )
+    cfg.custom_hooks, cfg.train_cfg.max_epochs = [], 1
+    check_same_as_adapted(cfg, tmp_path, max_scale=2)
+
+
+def test_deformable_convolutions_get_a_size_that_they_can_run(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    cfg.model.neck.conv_cfg = dict(type='DCN', im2col_step=4)
+    cfg.model.neck.norm_cfg = dict(type='BN')
+    cfg.train_dataloader.dataset.pipeline[2].scale = (96, 96)
+    assert Run(with_hook(cfg, max_batch_size=11), tmp_path).trace.sizes == [8] * 3
