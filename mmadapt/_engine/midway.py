@@ -12,7 +12,8 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.hooks import EMAHook
 from torch.utils.data import BatchSampler
 
-from mmadapt._engine.steps import iteration_counts, set_iteration_counts, single_wrappers
+from mmadapt._engine.optim import groups_of
+from mmadapt._engine.steps import iteration_counts, set_iteration_counts
 
 
 def _schedulers(runner: Any) -> list[Any]:
@@ -20,11 +21,6 @@ def _schedulers(runner: Any) -> list[Any]:
     if isinstance(schedulers, dict):
         return [scheduler for group in schedulers.values() for scheduler in group]
     return schedulers
-
-
-def _param_groups(runner: Any) -> list[dict]:
-    wrappers = single_wrappers(runner.optim_wrapper)
-    return [group for wrapper in wrappers for group in wrapper.param_groups]
 
 
 class SchedulePosition:
@@ -35,14 +31,14 @@ class SchedulePosition:
         self._states = [copy.deepcopy(scheduler.state_dict()) for scheduler in _schedulers(runner)]
         self._settings = [
             {key: copy.copy(value) for key, value in group.items() if key != 'params'}
-            for group in _param_groups(runner)
+            for group in groups_of(runner.optim_wrapper)
         ]
 
     def apply(self, runner: Any) -> None:
         runner.train_loop._iter = self.iter
         for scheduler, state in zip(_schedulers(runner), self._states):
             scheduler.load_state_dict(copy.deepcopy(state))
-        for group, settings in zip(_param_groups(runner), self._settings):
+        for group, settings in zip(groups_of(runner.optim_wrapper), self._settings):
             group.update(settings)
 
 
@@ -105,8 +101,3 @@ def replay_batch_indices(loader: Any, batch_idx: int) -> list[int]:
         return []
     start = batch_idx * batches.batch_size
     return list(islice(order, start, start + batches.batch_size))
-
-
-def is_resuming(runner: Any) -> bool:
-    """Whether a loaded checkpoint continues its run, rather than only lending its weights."""
-    return bool(runner._resume or runner.iter)

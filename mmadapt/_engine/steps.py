@@ -5,13 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 
-
-def single_wrappers(optim_wrapper: Any) -> list[Any]:
-    if isinstance(optim_wrapper, OptimWrapperDict):
-        return list(optim_wrapper.values())
-    return [optim_wrapper]
+from mmadapt._engine.optim import wrappers_of
 
 
 def has_stock_update(optim_wrapper: Any) -> bool:
@@ -38,15 +34,10 @@ def finish_iteration(
         optim_wrapper.zero_grad(**(zero_kwargs or {}))
 
 
-def last_update(optim_wrapper: Any, iteration: int) -> int:
-    """How many of the first ``iteration`` iterations are in the weights, not only in gradients."""
-    return iteration - iteration % getattr(optim_wrapper, '_accumulative_counts', 1)
-
-
 def iteration_counts(optim_wrapper: Any) -> list[int]:
-    return [getattr(wrapper, '_inner_count', 0) for wrapper in single_wrappers(optim_wrapper)]
+    return [getattr(wrapper, '_inner_count', 0) for wrapper in wrappers_of(optim_wrapper)]
 
 
 def set_iteration_counts(optim_wrapper: Any, counts: list[int]) -> None:
-    for wrapper, count in zip(single_wrappers(optim_wrapper), counts):
+    for wrapper, count in zip(wrappers_of(optim_wrapper), counts):
         wrapper._inner_count = count

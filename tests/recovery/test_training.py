@@ -7,6 +7,7 @@ import pytest
 import torch
 from mmengine.model import BaseDataPreprocessor, ExponentialMovingAverage
 from mmengine.optim import AmpOptimWrapper
+from mmengine.runner import EpochBasedTrainLoop
 from torch import nn
 
 from mmadapt import OOMRecoveryHook
@@ -241,3 +242,41 @@ def test_bad_options_are_named(tmp_path):
         OOMRecoveryHook(memory_limit='lots')
     with pytest.raises(ValueError, match='OOMRecoveryHook twice'):
         train(tmp_path, Toy(), hooks=[dict(type='mmadapt.OOMRecoveryHook')])
+
+
+def test_onednn_is_left_once_it_has_been_refused_memory(tmp_path, monkeypatch):
+    def when(phase, indices):
+        if torch.backends.mkldnn.enabled:
+            raise RuntimeError('could not create a primitive')
+
+    monkeypatch.setattr(torch.backends.mkldnn, 'enabled', True)
+    assert_same_run(train(tmp_path, Toy(Faults(when))), train(tmp_path, Toy(), recover=False))
+
+
+def test_scripted_modules_and_sparse_buffers_are_undone_too(tmp_path):
+    def run(faults):
+        model = Toy(faults)
+        model.stem.append(torch.jit.script(nn.BatchNorm1d(16)).eval())
+        model.stem[2].train = lambda mode=True: None
+        model.register_buffer('graph', torch.eye(3).to_sparse_csr(), persistent=False)
+        return train(tmp_path, model)
+
+    assert_same_run(run(above(4, 'backward')), run(Faults()))
+
+
+def test_a_loop_may_pass_more_arguments_to_the_step(tmp_path):
+    class Weighted(Toy):
+        def train_step(self, data, optim_wrapper, *, weight):
+            loss = self(**self.data_preprocessor(data), mode='loss')['loss_fit'] * weight
+            optim_wrapper.update_params(loss)
+            return dict(loss=loss)
+
+    class Loop(EpochBasedTrainLoop):
+        def run_iter(self, idx, data_batch):
+            self.runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
+            self.runner.model.train_step(data_batch, self.runner.optim_wrapper, weight=0.5)
+
+    def run(faults):
+        return train(tmp_path, Weighted(faults), train_cfg=dict(type=Loop, max_epochs=2))
+
+    assert_same_run(run(above(2)), run(Faults()))

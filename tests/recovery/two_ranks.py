@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # each rank's optimizer would import it
+from mmengine.visualization import Visualizer
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._batch.recovery import ranks
@@ -153,6 +154,7 @@ def run_scenario(name, folder):
 
 if __name__ == '__main__':
     root = Path(sys.argv[1])
+    Visualizer()  # imports matplotlib
     gc.freeze()
     endings = {name: run_scenario(name, root / name) for name in SCENARIOS}
     (root / 'endings.json').write_text(json.dumps(endings))

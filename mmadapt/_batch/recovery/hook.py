@@ -5,11 +5,9 @@ from __future__ import annotations
 import logging
 from collections import Counter, defaultdict
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any
 
 import torch
-from mmengine.device import get_device
 from mmengine.dist import get_rank, get_world_size
 from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
@@ -24,10 +22,12 @@ from mmadapt._batch.recovery.ranks import Alarm
 from mmadapt._batch.recovery.retry import Retries
 from mmadapt._batch.recovery.sizing import Sizing
 from mmadapt._batch.recovery.step import EvalStep, Limit, Step, TrainStep
+from mmadapt._batch.trial import model_device
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes
 from mmadapt._engine import midway
-from mmadapt._engine.steps import last_update, single_wrappers
+from mmadapt._engine.adapt import is_resumed
+from mmadapt._engine.optim import accumulation_of, wrappers_of
 
 _RECORD_KEY = 'mmadapt_oom'
 _LOOP_NAMES = {'train': 'training', 'val': 'validation', 'test': 'test'}
@@ -60,26 +60,30 @@ class OOMRecoveryHook(Hook):
         self._alarm: Alarm | None = None
         self._override: Override | None = None
         self._resumed_record: dict | None = None
+        self._start_afresh(torch.device('cpu'))
 
-    def before_run(self, runner: Any) -> None:
-        if next(hook for hook in runner.hooks if isinstance(hook, OOMRecoveryHook)) is not self:
-            raise AdaptError('The config has OOMRecoveryHook twice. Keep one.')
-        tensor = next(chain(runner.model.parameters(), runner.model.buffers()), None)
-        self._device = torch.device(get_device()) if tensor is None else tensor.device
-        if self.memory_limit is not None:
-            self._limit = memory_guard(self._device, self.memory_limit).enforce
+    def _start_afresh(self, device: torch.device) -> None:
+        self._device = device
         self._copy_large = self._device.type == 'cpu'
         self._sizings: dict[str, Sizing] = defaultdict(Sizing)
         self._failures = 0
         self._split_steps: Counter[str] = Counter()
         self._training = False
+
+    def before_run(self, runner: Any) -> None:
+        if sum(isinstance(hook, OOMRecoveryHook) for hook in runner.hooks) > 1:
+            raise AdaptError('The config has OOMRecoveryHook twice. Keep one.')
+        self._start_afresh(model_device(runner))
+        if self.memory_limit is not None:
+            self._limit = memory_guard(self._device, self.memory_limit).enforce
         self._close_alarm()
         if get_world_size() > 1:
             self._alarm = Alarm(runner.logger)
 
     def after_run(self, runner: Any) -> None:
         self._close_alarm()
-        text = f'OOMRecoveryHook recovered from {self._failures} out-of-memory errors.'
+        plural = '' if self._failures == 1 else 's'
+        text = f'OOMRecoveryHook recovered from {self._failures} out-of-memory error{plural}.'
         if self._failures:
             steps = ', '.join(
                 f'{n} in {_LOOP_NAMES[loop]}' for loop, n in self._split_steps.items()
@@ -100,7 +104,7 @@ class OOMRecoveryHook(Hook):
     def before_train_epoch(self, runner: Any) -> None:
         self._epoch_start = midway.SchedulePosition(runner)
         record, self._resumed_record = self._resumed_record, None
-        if not record or not midway.is_resuming(runner) or not record['batches_done']:
+        if not record or not is_resumed(runner) or not record['batches_done']:
             return
         if (record['epoch_start'], record['epoch_length']) == (
             runner.iter,
@@ -126,14 +130,19 @@ class OOMRecoveryHook(Hook):
         if self._override is not None:
             self._override.undo()
         model, name = runner.model, f'{loop}_step'
-        call = getattr(model, name)
+        method = getattr(model, name)
         loader = getattr(runner, f'{loop}_dataloader')
 
-        def protected(data: Any, optim_wrapper: Any = None) -> Any:
+        def protected(data: Any, *args: Any, **kwargs: Any) -> Any:
             override.undo()
+
+            def call(batch: Any) -> Any:
+                return method(batch, *args, **kwargs)
+
+            call.__wrapped__ = method  # type: ignore[attr-defined]
             common = (model, call, data, loader, self._limit, self._copy_large)
             step = (
-                TrainStep(*common, optim_wrapper=optim_wrapper)
+                TrainStep(*common, optim_wrapper=args[0] if args else kwargs['optim_wrapper'])
                 if loop == 'train'
                 else EvalStep(*common)
             )
@@ -205,10 +214,11 @@ class OOMRecoveryHook(Hook):
         if loop == 'train' and isinstance(runner.train_loop, EpochBasedTrainLoop):
             # mmengine can only resume an epoch from its start, so the schedule must stand there.
             position = self._epoch_start
+            only_in_gradients = runner.iter % accumulation_of(runner.optim_wrapper)
             meta[_RECORD_KEY] = dict(
                 epoch_start=position.iter,
                 epoch_length=len(runner.train_dataloader),
-                batches_done=max(0, last_update(runner.optim_wrapper, runner.iter) - position.iter),
+                batches_done=max(0, runner.iter - only_in_gradients - position.iter),
             )
         try:
             runner.model.zero_grad()
@@ -237,7 +247,7 @@ class OOMRecoveryHook(Hook):
 def _is_sharded(runner: Any) -> bool:
     if get_world_size() == 1:
         return False
-    optimizers = [wrapper.optimizer for wrapper in single_wrappers(runner.optim_wrapper)]
+    optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
     return not isinstance(runner.model, MMDistributedDataParallel) or any(
         hasattr(optimizer, 'consolidate_state_dict') for optimizer in optimizers
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import logging
 import math
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from mmengine.logging import print_log
 
 from mmadapt._batch.oom import is_out_of_memory
 from mmadapt._batch.recovery.errors import CannotRecoverError
@@ -20,6 +22,7 @@ TRIES_PER_SAMPLE = 5
 MOST_ATTEMPTS = 64
 
 _BATCH_NORM_ON_ONE_VALUE = 'Expected more than 1 value per channel when training'
+_ONEDNN_GOT_NO_MEMORY = 'could not create a primitive'
 
 
 class Retries:
@@ -87,6 +90,8 @@ class Retries:
         self.failures += 1
         self.trace = traceback.TracebackException.from_exception(error, lookup_lines=False)
         self.error = error
+        if str(error) == _ONEDNN_GOT_NO_MEMORY:
+            _stop_using_onednn()
         pending: list[BaseException | None] = [error]
         while pending:
             link = pending.pop()
@@ -128,6 +133,17 @@ class Retries:
             self.culprit = position
             raise CannotRecoverError(f'{self.failures} attempts failed, down to one sample alone')
         return Plan(1, frugal=True)
+
+
+def _stop_using_onednn() -> None:
+    """Once its code generator has been refused memory, it fails for good on this thread."""
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    print_log(
+        "oneDNN does not recover from a refused allocation. The run goes on with torch's slower "
+        'CPU kernels; resume it from a checkpoint to get the fast ones back.',
+        logger='current',
+        level=logging.WARNING,
+    )
 
 
 def _drain_autograd() -> None:

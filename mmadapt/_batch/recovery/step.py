@@ -28,6 +28,7 @@ from mmadapt._batch.recovery.split import (
 )
 from mmadapt._batch.recovery.undo import BatchRecord, GradientRecord, ModuleRecord
 from mmadapt._engine import steps as engine
+from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.rng import RngState
 
 Limit = Callable[[], AbstractContextManager[Any]]
@@ -51,7 +52,7 @@ class Step:
 
     Args:
         model: The runner's model, wrapped or not.
-        call: Its step method.
+        call: Its step method, with every argument bound but the batch.
         batch: The collated batch.
         loader: The loader that made it.
         limit: Gives the context in which ``memory_limit`` holds.
@@ -220,7 +221,7 @@ class TrainStep(Step):
                 limit.close()  # our own limit must never be what leaves the weights half updated
 
             with self._watch_update(reached):
-                return self._call(self.batch, optim_wrapper=self._optim_wrapper)
+                return self._call(self.batch)
 
     def _advance(self, stage: Stage) -> None:
         self.stage = max(self.stage, stage)
@@ -239,7 +240,7 @@ class TrainStep(Step):
             return watched_step
 
         with ExitStack() as stack:
-            for wrapper in engine.single_wrappers(self._optim_wrapper):
+            for wrapper in wrappers_of(self._optim_wrapper):
                 stage = Stage.UPDATING
                 if hasattr(wrapper.optimizer, '_optimizer_step_pre_hooks'):
                     stage = Stage.FINISHING
@@ -281,7 +282,7 @@ class TrainStep(Step):
         if self.samples and self.samples.start:
             self._module_record.restore_averages()
         with Override(self._optim_wrapper, 'update_params', update_params):
-            log = self._call(piece, optim_wrapper=self._optim_wrapper)
+            log = self._call(piece)
         if len(calls) != 1 or engine.iteration_counts(self._optim_wrapper) != self._counts:
             _refuse_own_update()
         self._update_options = calls[0]

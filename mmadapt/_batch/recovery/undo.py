@@ -29,7 +29,7 @@ class TensorCopies:
         groups = defaultdict(list)
         with torch.no_grad():
             for tensor in tensors:
-                if tensor.numel() > _SMALL_ELEMENTS or tensor.is_sparse:
+                if tensor.numel() > _SMALL_ELEMENTS or tensor.layout is not torch.strided:
                     device = 'cpu' if on_host else tensor.device
                     self._alone.append((tensor, tensor.to(device, copy=True)))
                 else:
@@ -56,7 +56,9 @@ def _concatenate(tensors: list[torch.Tensor]) -> torch.Tensor:
 @torch.no_grad()
 def _write_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:
     # An expanded tensor cannot be written to, and one that changed shape has no room.
-    if tensor.shape == saved.shape and (tensor.is_sparse or 0 not in tensor.stride()):
+    if tensor.shape == saved.shape and (
+        tensor.layout is not torch.strided or 0 not in tensor.stride()
+    ):
         tensor.copy_(saved)
     else:
         tensor.data = saved.to(tensor.device, copy=True)
@@ -141,7 +143,8 @@ class ModuleRecord:
             if parameters := state['_parameters']:
                 self.parameters.extend(parameters.values())
             if buffers := state['_buffers']:
-                self._dicts.append((buffers, dict(buffers)))
+                if isinstance(buffers, dict):  # those of a scripted module are not
+                    self._dicts.append((buffers, dict(buffers)))
                 tensors.extend(buffers.values())
             if torch.Tensor in map(type, state.values()):
                 tensors += [value for value in state.values() if _is_plain_tensor(value)]
