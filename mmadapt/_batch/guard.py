@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.modules.module import _global_forward_hooks
 
 from mmadapt._batch.oom import MemoryLimitError
 from mmadapt._core.errors import AdaptError
@@ -83,7 +83,9 @@ class HostGuard:
             self._statm = os.open('/proc/self/statm', os.O_RDONLY)
             _active_host_guards.append(self)
             stack.callback(self._lift)
-            stack.enter_context(register_module_forward_hook(self._after_module))
+            # Under a key that stays the same, or torch.compile would compile again at each entry.
+            _global_forward_hooks[id(self)] = self._after_module
+            stack.callback(_global_forward_hooks.pop, id(self))
             self.check()
             yield
 

@@ -77,18 +77,14 @@ def recognised() -> dict:
 
 
 RESNET = 'mmpretrain::resnet/resnet50_8xb32_in1k.py'
+SEGFORMER = 'mmseg::segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py'
 TSN = 'mmaction::recognition/tsn/tsn_imagenet-pretrained-r50_8xb32-1x1x3-100e_kinetics400-rgb.py'
 # name: (config, a random sample, batch size, accumulative_counts)
 MODELS: dict[str, tuple[str, Callable[[], dict], int, int]] = {
     'resnet50': (RESNET, classified, 8, 1),
     'resnet50-accumulating': (RESNET, classified, 8, 10**6),
     'retinanet-r18': ('mmdet::retinanet/retinanet_r18_fpn_1x_coco.py', detected, 2, 1),
-    'lraspp-mobilenet': (
-        'mmseg::mobilenet_v3/mobilenet-v3-d8-scratch-s_lraspp_4xb4-320k_cityscapes-512x1024.py',
-        segmented,
-        2,
-        1,
-    ),
+    'segformer-b0': (SEGFORMER, segmented, 2, 1),
     'tsn-r50': (TSN, recognised, 2, 1),
 }
 
@@ -174,7 +170,7 @@ def measure(name: str, rounds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
     parser.add_argument('models', nargs='*', metavar='MODEL', help=f'any of {", ".join(MODELS)}')
-    parser.add_argument('--rounds', type=int, default=8)
+    parser.add_argument('--rounds', type=int, default=6)
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f'unknown model {unknown.pop()!r}; choose from {", ".join(MODELS)}')

@@ -223,6 +223,7 @@ class TrainStep(Step):
             with self._watch_update(reached):
                 return self._call(self.batch)
 
+    @torch._disable_dynamo  # compiled code would put the assignment off until after the update
     def _advance(self, stage: Stage) -> None:
         self.stage = max(self.stage, stage)
         if stage is Stage.UPDATING:
