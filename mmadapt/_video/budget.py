@@ -111,13 +111,15 @@ class Budget:
     def admits_val(self, sample: int) -> bool:
         return phase(sample) * self._val_demand() < self._val_room()
 
-    def make_room(self, records: int, record_bytes: int, *, for_val: bool = False) -> int:
-        """Evict what is needed later than these records. Returns how many of them now fit."""
+    def make_room(self, records: int, record_bytes: int, *, beyond: int | None = None) -> int:
+        """Evict records due after ``beyond`` epochs, and return how many new ones now fit.
+
+        The default is the window: within it, one record for another would only waste the first.
+        """
         if not self.writable:
             return 0
         with self._tolerating_faults():
-            # Within the window, evicting one record for another would only waste the first.
-            beyond = 0 if for_val else math.ceil(self.window())
+            beyond = math.ceil(self.window()) if beyond is None else beyond
             shortfall = self.used + records * record_bytes + 2 * layout.BLOCK_BYTES - self.limit
             self.used -= self._evict(shortfall, beyond)
         return max(0, min(records, (self.limit - self.used) // record_bytes))

@@ -153,6 +153,9 @@ class Filler(Dataset):
         stop = self._window_end(key, lead if run else None) if maker.video else key.epoch + 1
         visits = [key, *supply.missing_after(maker, key, stop)]
         room = budget.make_room(len(visits), size)
+        if not run and room < 2:
+            # The earlier samples went too far ahead. This one may be twice the mean size.
+            room = min(1, budget.make_room(2, size, beyond=key.epoch - budget.job.epoch))
         can_wait = run and task.deadline > run.progress + lead / 2
         if not budget.writable or not (room or run):
             return Outcome.FULL
@@ -175,8 +178,9 @@ class Filler(Dataset):
 
 
 def _record_bytes(supply: Supply, maker: Maker, key: Visit) -> int:
-    if not supply.learn_size():
-        next(supply.make(maker, [key]))
+    if size := supply.learn_size(maker, key):
+        return size
+    next(supply.make(maker, [key]))
     return supply.learn_size()
 
 

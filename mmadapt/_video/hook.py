@@ -21,6 +21,7 @@ from mmadapt._engine.visits import VisitLoader, has_known_order
 from mmadapt._video.budget import Budget
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.jobs import Job
+from mmadapt._video.parcel import ParcelCollate
 from mmadapt._video.progress import epochs_in, iterations_per_epoch
 from mmadapt._video.store import Store
 from mmadapt._video.supply import Supply
@@ -194,7 +195,9 @@ class FrameCacheHook(Hook):
             f'within {format_bytes(self.max_size)}. At read time: {", ".join(later) or "nothing"}.'
         )
         supply = self._supplies[mode] = Supply(view, self._budget, Tally(loader.num_workers))
-        return VisitLoader(loader, CachedDataset(supply))
+        cached = VisitLoader(loader, CachedDataset(supply))
+        cached.collate_fn = ParcelCollate(loader.collate_fn)
+        return cached
 
     def _keep_alive(self) -> None:
         due = time.monotonic() - self._announced_at > _HEARTBEAT_SECONDS

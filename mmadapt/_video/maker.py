@@ -51,14 +51,17 @@ class Maker:
         recipe: The pipeline of the sample's dataset.
         info: The dataset's ``get_data_info`` for the sample.
         seed: The run's seed.
+        format: How the frames will be stored.
 
     Attributes:
         decodes: How many times the video has been decoded.
         slow_decodes: How many of those went through decord.
     """
 
-    def __init__(self, recipe: Recipe, info: dict[str, Any], seed: int) -> None:
+    def __init__(self, recipe: Recipe, info: dict[str, Any], seed: int, format: str) -> None:
         self.recipe = recipe
+        # Enlarging a JPEG would enlarge its artefacts.
+        self._stores_crops = format == 'raw'
         self.source = Source(info['filename'], recipe.opener)
         self.decodes = self.slow_decodes = 0
         self._info = info
@@ -95,13 +98,13 @@ class Maker:
             return None  # decord has the last word on whether the file can be read.
 
     def raw_bytes(self, visit: Visit) -> int:
-        """The size of the sample's frames, found without decoding."""
-        size = 0
-        for results in self._order(visit):
-            count = len(results['imgs'])
+        """The size of the sample's frames, found by augmenting one blank frame of each clip."""
+        order = self._order(visit)
+        counts = [len(results['imgs']) for results in order]
+        for results in order:
             results['imgs'] = [np.zeros(self.video.shape, np.uint8)]
-            size += count * Compose(self.recipe.ahead)(results)['imgs'][0].nbytes
-        return size
+        clips = self._augment(visit, order, self.recipe.shared_resize)
+        return sum(count * clip.frames[0].nbytes for count, clip in zip(counts, clips))
 
     def make(self, visits: list[Visit]) -> Iterator[list[Clip]]:
         """The clips of the first visit, then of as many of the next as one decode can serve."""
@@ -123,25 +126,26 @@ class Maker:
                 if resize:
                     resize(results)  # With no frames, it only updates the shapes and boxes.
                 results['imgs'] = [image.copy() for image in images] if copies else images
-            yield self._augment(visit, order, self.recipe.ahead[1 if resize else 0 :])
+            yield self._augment(visit, order)
 
     def finish(self, visit: Visit, clips: list[Clip]) -> Any:
         """Run the rest of the pipeline, and return what the dataset would."""
-        start_stream(self._seed, visit, 'read')
         later = self.recipe.later
-        # FormatShape would only copy a list of frames back into one array.
-        as_array = bool(later) and stock_name(later[0]) == 'FormatShape'
         samples = []
-        for frames, fields in clips:
+        for number, (frames, fields, awaits_resize) in enumerate(clips):
             results: Any = copy.deepcopy(self._info) if len(clips) > 1 else dict(self._info)
             results.update((key, from_plain(value)) for key, value in fields.items())
+            # FormatShape would only copy a list of frames back into one array.
+            as_array = not awaits_resize and later and stock_name(later[0]) == 'FormatShape'
             results['imgs'] = frames if as_array else list(frames)
-            samples.append(Compose(later)(results))
+            samples.append(self._last_steps(visit, number, results) if awaits_resize else results)
+        start_stream(self._seed, visit, 'read')
+        samples = list(map(Compose(later), samples))
         return samples if self.recipe.repeats else samples[0]
 
     def _decode_together(self, visits: list[Visit]) -> tuple[list[list[dict]], dict[int, Any]]:
-        resize, shape = self.recipe.shared_resize, self.video.shape
-        height, width = resize(dict(img_shape=shape[:2]))['img_shape'] if resize else shape[:2]
+        resize = self.recipe.shared_resize
+        height, width = _resized_shape(resize, self.video.shape)
         orders: list[list[dict]] = []
         wanted: set[int] = set()
         for visit in visits:
@@ -163,7 +167,7 @@ class Maker:
     def _make_alone(self, visit: Visit) -> list[Clip]:
         reader = decord_reader(self.source.data, self.recipe.opener.num_threads)
         decoded = self._sample(visit, reader, len(reader), reader.get_avg_fps())
-        return self._augment(visit, decoded, self.recipe.ahead)
+        return self._augment(visit, decoded, self.recipe.shared_resize)
 
     def _sample(self, visit: Visit, reader: Any, total_frames: int, avg_fps: float) -> list[dict]:
         """Run the frame sampler and DecordDecode on ``reader``. One result per clip."""
@@ -182,15 +186,33 @@ class Maker:
         )
         return type(recipe.dataset).prepare_data(stand_in, 0)
 
-    def _augment(self, visit: Visit, decoded: list[dict], transforms: list[Any]) -> list[Clip]:
+    def _augment(self, visit: Visit, decoded: list[dict], resize: Any = None) -> list[Clip]:
         start_stream(self._seed, visit, 'augment')
+        pipeline = Compose([resize, *self.recipe.augment] if resize else self.recipe.augment)
         clips = []
-        for results in decoded:
-            results = Compose(transforms)(results)
+        for number, results in enumerate([pipeline(results) for results in decoded]):
+            # A small crop is stored before it is enlarged: the same work, in less space.
+            awaits_resize = self._stores_crops and self._would_grow(results['img_shape'])
+            if self.recipe.last_steps and not awaits_resize:
+                results = self._last_steps(visit, number, results)
             frames = results.pop('imgs')
             fields = {key: to_plain(value) for key, value in results.items()}
             for key, value in self._plain_info.items():
                 if fields.get(key) == value:
                     fields.pop(key, None)
-            clips.append(Clip(frames, fields))
+            clips.append(Clip(frames, fields, awaits_resize))
         return clips
+
+    def _would_grow(self, shape: tuple[int, int]) -> bool:
+        if not self.recipe.last_steps:
+            return False
+        height, width = _resized_shape(self.recipe.last_steps[0], shape)
+        return bool(height * width > shape[0] * shape[1])
+
+    def _last_steps(self, visit: Visit, number: int, results: dict) -> dict:
+        start_stream(self._seed, visit, f'last steps {number}')
+        return Compose(self.recipe.last_steps)(results)
+
+
+def _resized_shape(resize: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return resize(dict(img_shape=shape[:2]))['img_shape'] if resize else shape[:2]

@@ -47,6 +47,10 @@ class Recipe:
         once: Whether one record is to serve every epoch, so that nothing random may run ahead.
 
     Attributes:
+        shared_resize: The fixed resize that follows decoding, if any. Each frame needs it once.
+        augment: The transforms after that which run ahead.
+        last_steps: A final resize and the flips after it, which can run at either time.
+        later: The transforms that run at read time.
         fingerprint: Plain values that change whenever the part made ahead does.
     """
 
@@ -60,7 +64,9 @@ class Recipe:
         while stop < len(transforms) and _describe(transforms[stop], safe):
             stop += 1
         # Copies, so that a hook which edits a transform cannot change what a fingerprint means.
-        self.sampler, self.decode, *self.ahead = copy.deepcopy(transforms[1:stop])
+        self.sampler, self.decode, *ahead = copy.deepcopy(transforms[1:stop])
+        self.shared_resize = ahead.pop(0) if ahead and _resizes_now(ahead[0]) else None
+        self.augment, self.last_steps = _split_at_last_resize(ahead)
         self.later = transforms[stop:]
         self.fingerprint = [_describe(step, (stock_name(step),)) for step in transforms[1:stop]]
         if self.repeats:
@@ -69,21 +75,27 @@ class Recipe:
         self.storable = not once or _is_deterministic(self.sampler)
 
     @property
-    def shared_resize(self) -> Any:
-        """The fixed resize that follows decoding, if any. Each frame needs it only once."""
-        first = self.ahead[0] if self.ahead else None
-        return first if stock_name(first) == 'Resize' and not first.lazy else None  # type: ignore[union-attr]
-
-    @property
     def writes_to_frames(self) -> bool:
         """Whether a transform after the shared resize may alter the frames that it is given."""
-        for transform in self.ahead[1 if self.shared_resize else 0 :]:
-            name = stock_name(transform)
-            if name in ('Resize', 'RandomRescale') and not getattr(transform, 'lazy', False):
+        for transform in (*self.augment, *self.last_steps):
+            if _resizes_now(transform) or stock_name(transform) == 'RandomRescale':
                 return False
-            if name not in _CROPS:
+            if stock_name(transform) not in _CROPS:
                 return True
         return False
+
+
+def _resizes_now(transform: Any) -> bool:
+    return stock_name(transform) == 'Resize' and not transform.lazy
+
+
+def _split_at_last_resize(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
+    at = len(transforms) - 1
+    while at >= 0 and stock_name(transforms[at]) == 'Flip':
+        at -= 1
+    if at >= 0 and _resizes_now(transforms[at]):
+        return transforms[:at], transforms[at:]
+    return transforms, []
 
 
 def _video_transforms(dataset: Any) -> list[Any]:

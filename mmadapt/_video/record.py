@@ -13,17 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 JPEG_QUALITY = 90
 _CHECKSUM_BYTES = 8
 _ALIGNMENT = 64
 
 
 class Clip(NamedTuple):
-    """The frames of a sample, and the other results that its transforms set, as plain values."""
+    """The frames of a sample, and the other results that its transforms set, as plain values.
+
+    ``awaits_resize`` says that the frames are a crop which the last resize has yet to enlarge.
+    """
 
     frames: Sequence[np.ndarray] | np.ndarray
     fields: dict[str, Any]
+    awaits_resize: bool = False
 
 
 class Record(NamedTuple):
@@ -42,7 +46,7 @@ class Record(NamedTuple):
             frames = self.data[start:stop].reshape(tensor['shape'])
             if 'jpeg_bytes' in clip:
                 frames = _from_jpeg(frames, clip['jpeg_bytes'], clip['shape'])
-            clips.append(Clip(frames, clip['fields']))
+            clips.append(Clip(frames, clip['fields'], clip['awaits_resize']))
         return clips
 
 
@@ -52,9 +56,9 @@ def pack(clips: list[Clip], identity: dict[str, str], format: str) -> np.ndarray
     pieces: list[np.ndarray] = []
     descriptions = []
     offset = 0
-    for number, (frames, fields) in enumerate(clips):
+    for number, (frames, fields, awaits_resize) in enumerate(clips):
         shape = [len(frames), *frames[0].shape]
-        description = dict(shape=shape, fields=fields)
+        description = dict(shape=shape, fields=fields, awaits_resize=awaits_resize)
         if format == 'jpeg':
             frames = [_to_jpeg(frame) for frame in frames]
             description['jpeg_bytes'] = [frame.size for frame in frames]

@@ -18,7 +18,8 @@ from mmadapt._video.plan import window_length
 from mmadapt._video.tally import Tally
 from mmadapt._video.view import View
 
-# Only until the first record has been made.
+# Crops vary in size, so it takes several to estimate a record's.
+_SIZE_DRAWS = 12
 _JPEG_RATIO_GUESS = 12
 
 
@@ -97,10 +98,12 @@ class Supply:
 
     def learn_size(self, maker: Maker | None = None, key: Visit | None = None) -> int:
         """The mean size of a record so far, or an estimate from ``maker``. The job is told."""
-        size = self.tally.mean_record_bytes()
-        if not size and maker and key and maker.video:
+        totals = self.tally.totals()
+        size = totals['record_bytes'] // max(totals['records'], 1)
+        if totals['records'] < _SIZE_DRAWS and maker and key and maker.video:
             ratio = _JPEG_RATIO_GUESS if self.view.format == 'jpeg' else 1
-            size = footprint(maker.raw_bytes(key) // ratio + 1)
+            draws = [maker.raw_bytes(Visit(key.sample, epoch)) for epoch in range(_SIZE_DRAWS)]
+            size = footprint(sum(draws) // len(draws) // ratio + 1)
         if size and self.view.once:
             self.budget.job.val_bytes = size * self.view.size
         elif size:
@@ -114,7 +117,7 @@ class Supply:
         self.learn_size()
         budget.refresh(now=True)
         size = footprint(buffer.size)
-        if budget.admits_val(key.sample) and budget.make_room(1, size, for_val=True):
+        if budget.admits_val(key.sample) and budget.make_room(1, size, beyond=0):
             budget.add(self.view.name, key, buffer)
         return buffer
 

@@ -25,10 +25,6 @@ class Tally:
     def totals(self) -> dict[str, int]:
         return dict(zip(_NAMES, self._rows.numpy().sum(axis=0).tolist()))
 
-    def mean_record_bytes(self) -> int:
-        totals = self.totals()
-        return totals['record_bytes'] // max(totals['records'], 1)
-
 
 def rates(counts: dict[str, float]) -> dict[str, float]:
     """The figures that the log and ``cache info`` show."""

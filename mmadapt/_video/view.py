@@ -67,7 +67,9 @@ class View:
         start_stream(self.seed, visit, 'annotation')
         leaf, index = locate_sample(self.dataset, visit.sample)
         recipe = self.recipes[leaf]
-        return Maker(recipe, recipe.dataset.get_data_info(index), self.seed) if recipe else None
+        if recipe is None:
+            return None
+        return Maker(recipe, recipe.dataset.get_data_info(index), self.seed, self.format)
 
     def pack(self, maker: Maker, visit: Visit, clips: list[record.Clip]) -> Any:
         identity = {**self._identity(maker, visit), **maker.source.identity()}

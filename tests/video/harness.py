@@ -36,7 +36,7 @@ TRAIN = [OPEN, SAMPLE, DECODE, RESIZE, *AUGMENT, *PACK]
 FIXED = [OPEN, dict(SAMPLE, test_mode=True), DECODE, RESIZE, dict(type='CenterCrop', crop_size=32)]
 FIXED += PACK
 VIDEOS = 12
-EPOCH_BYTES = VIDEOS * footprint(4 * 32 * 32 * 3 + 2000)
+EPOCH_BYTES = VIDEOS * footprint(4 * 32 * 32 * 3)
 OVERHEAD = 100_000
 
 
@@ -155,7 +155,12 @@ def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None,
 
 def train(*args, **options):
     runner = build(*args, **options)
-    runner.train()
+    try:
+        runner.train()
+    finally:
+        # Left to the garbage collector, each persistent worker takes five seconds to stop.
+        if workers := runner.train_loop.dataloader._iterator:
+            workers._shutdown_workers()
     return runner
 
 

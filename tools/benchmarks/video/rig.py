@@ -85,7 +85,8 @@ class EmulatedAccelerator(BaseModel):
     def train_step(self, data: dict, optim_wrapper: Any) -> dict:
         self.samples += len(data['inputs'])
         for inputs in data['inputs']:
-            inputs.max()  # A copy to the device would touch every page too.
+            # A copy to the device would touch every page too.
+            inputs.as_strided((inputs.numel() // 4096,), (4096,)).max()
         time.sleep(self.seconds_per_sample * len(data['inputs']))
         return {}
 
