@@ -22,6 +22,7 @@ from mmadapt._video.budget import Budget
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.jobs import Job
 from mmadapt._video.parcel import ParcelCollate
+from mmadapt._video.prefetch import prefetch_factor
 from mmadapt._video.progress import epochs_in, iterations_per_epoch
 from mmadapt._video.store import Store
 from mmadapt._video.supply import Supply
@@ -197,6 +198,8 @@ class FrameCacheHook(Hook):
         supply = self._supplies[mode] = Supply(view, self._budget, Tally(loader.num_workers))
         cached = VisitLoader(loader, CachedDataset(supply))
         cached.collate_fn = ParcelCollate(loader.collate_fn)
+        if mode == 'train' and self.max_size:
+            cached.prefetch_factor = prefetch_factor(loader, view)
         return cached
 
     def _keep_alive(self) -> None:

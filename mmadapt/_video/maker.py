@@ -61,7 +61,7 @@ class Maker:
     def __init__(self, recipe: Recipe, info: dict[str, Any], seed: int, format: str) -> None:
         self.recipe = recipe
         # Enlarging a JPEG would enlarge its artefacts.
-        self._stores_crops = format == 'raw'
+        self.stores_crops = format == 'raw'
         self.source = Source(info['filename'], recipe.opener)
         self.decodes = self.slow_decodes = 0
         self._info = info
@@ -146,6 +146,8 @@ class Maker:
     def _decode_together(self, visits: list[Visit]) -> tuple[list[list[dict]], dict[int, Any]]:
         resize = self.recipe.shared_resize
         height, width = _resized_shape(resize, self.video.shape)
+        if (height, width) == self.video.shape[:2]:
+            resize = None
         orders: list[list[dict]] = []
         wanted: set[int] = set()
         for visit in visits:
@@ -192,7 +194,7 @@ class Maker:
         clips = []
         for number, results in enumerate([pipeline(results) for results in decoded]):
             # A small crop is stored before it is enlarged: the same work, in less space.
-            awaits_resize = self._stores_crops and self._would_grow(results['img_shape'])
+            awaits_resize = self.stores_crops and self._would_grow(results['img_shape'])
             if self.recipe.last_steps and not awaits_resize:
                 results = self._last_steps(visit, number, results)
             frames = results.pop('imgs')

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import resource
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,13 @@ import cv2
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
+from mmadapt._engine.loader import stop_train_workers
 
 WORKERS = 2
 RECIPES = {
@@ -96,10 +100,22 @@ def _cpu_seconds() -> float:
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
+class _Unbroken(InfiniteSampler):
+    """Yields only what the timed run reads, so that workers decode nothing before or after it."""
+
+    samples = 0
+
+    def _infinite_indices(self) -> Iterator[int]:
+        yield from itertools.islice(super()._infinite_indices(), self.samples)
+
+
 class _Stopwatch(Hook):
     priority = 'HIGHEST'
 
     def before_train(self, runner: Runner) -> None:
+        loader = runner.train_dataloader
+        loader.sampler.samples = runner.max_iters * loader.batch_size
+        stop_train_workers(runner)
         self.cpu, self.wall = _cpu_seconds(), time.perf_counter()
 
     def after_train(self, runner: Runner) -> None:
@@ -132,8 +148,18 @@ def timed_run(
     batch_size: int,
     cache: dict | None = None,
     seconds_per_sample: float = 0.0,
+    unbroken: bool = False,
 ) -> Result:
-    """Train with a real Runner, and time everything from ``before_train`` on."""
+    """Train with a real Runner, and time everything from ``before_train`` on.
+
+    With ``unbroken``, one epoch follows another with no restart of the loader. A restart empties
+    its queue, which is nothing in an epoch of thousands of batches, but most of an epoch of six.
+    """
+    sampler, loop = dict(type='DefaultSampler'), dict(by_epoch=True, max_epochs=epochs)
+    if unbroken:
+        samples = epochs * len(Path(dataset['ann_file']).read_text().splitlines())
+        sampler = dict(type=_Unbroken)
+        loop = dict(by_epoch=False, max_iters=samples // batch_size)
     stopwatch = _Stopwatch()
     hooks = [dict(type='mmadapt.FrameCacheHook', **cache)] if cache else []
     runner = Runner(
@@ -144,9 +170,9 @@ def timed_run(
             batch_size=batch_size,
             num_workers=WORKERS,
             persistent_workers=True,
-            sampler=dict(type='DefaultSampler', shuffle=True),
+            sampler=sampler,
         ),
-        train_cfg=dict(by_epoch=True, max_epochs=epochs),
+        train_cfg=loop,
         optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
         default_hooks=dict(checkpoint=None, logger=None),
         custom_hooks=[stopwatch, *hooks],

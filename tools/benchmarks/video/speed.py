@@ -2,7 +2,7 @@
 
     python tools/benchmarks/video/speed.py [ROW ...] [--pipeline NAME ...] [--clips FOLDER]
 
-Stock costs the same in every epoch, so it runs for one epoch before the cached run and one after.
+Stock costs the same in every epoch, so it runs for fewer epochs than the cache does.
 The cached run's figures include its first epoch, in which every video is decoded.
 """
 
@@ -15,7 +15,7 @@ from statistics import mean
 from typing import NamedTuple
 
 import torch
-from rig import RECIPES, find_clips, make_clip, timed_run, upstream_pipeline, video_dataset
+from rig import RECIPES, WORKERS, find_clips, make_clip, timed_run, upstream_pipeline, video_dataset
 
 
 class Row(NamedTuple):
@@ -23,15 +23,16 @@ class Row(NamedTuple):
     budget: float  # in epochs' worth of raw samples
     videos: int
     epochs: int
+    stock_epochs: int = 1
     format: str = 'raw'
     accelerator_ms: float = 0.0
 
 
 ROWS = {
-    '256p': Row(256, 3.5, videos=48, epochs=100),
-    '720p': Row(720, 3.5, videos=32, epochs=64),
-    'jpeg': Row(256, 0.5, videos=48, epochs=100, format='jpeg'),
-    'accelerator': Row(720, 4, videos=32, epochs=64, accelerator_ms=50),
+    '256p': Row(256, 3.5, videos=48, epochs=100, stock_epochs=4),
+    '720p': Row(720, 3.5, videos=40, epochs=56),
+    'jpeg': Row(256, 0.5, videos=48, epochs=100, stock_epochs=4, format='jpeg'),
+    'accelerator': Row(720, 4, videos=40, epochs=56, accelerator_ms=50),
     'hit': Row(256, 40, videos=96, epochs=12),
 }
 SHAPES = {
@@ -74,10 +75,11 @@ def measure(name: str, row: Row, pipeline: str, clips: list[Path], folder: Path)
         )
 
     seconds = row.accelerator_ms / 1000
-    before = timed_run(folder, dataset, 1, BATCH_SIZE, None, seconds)
-    cached = timed_run(folder, dataset, row.epochs, BATCH_SIZE, cache, seconds)
-    after = timed_run(folder, dataset, 1, BATCH_SIZE, None, seconds)
-    cpu, wall = mean([before.cpu_ms, after.cpu_ms]), mean([before.wall_ms, after.wall_ms])
+    stock = timed_run(folder, dataset, row.stock_epochs, BATCH_SIZE)
+    cached = timed_run(folder, dataset, row.epochs, BATCH_SIZE, cache, seconds, unbroken=True)
+    cpu = stock.cpu_ms
+    # The best that stock could do: its workers never idle, and the accelerator never holds them up.
+    wall = max(min(stock.wall_ms, cpu / WORKERS), row.accelerator_ms)
     line = f'stock {cpu:.0f} ms, cached {cached.cpu_ms:.1f} ms of CPU: {cpu / cached.cpu_ms:.1f}x'
     line += f'; decodes avoided {cached.decodes_avoided:.1%}'
     if row.format == 'raw':

@@ -1,0 +1,48 @@
+"""How many batches each worker may have ready.
+
+With the cache, most samples cost almost nothing and a few cost a whole decode. Batches arrive in
+order, so a short queue makes the model wait whenever a few of those decodes fall together.
+"""
+
+from __future__ import annotations
+
+import math
+import shutil
+from types import SimpleNamespace
+
+from mmengine.dist import get_local_size
+from torch.utils.data import DataLoader
+
+from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.visits import Visit
+from mmadapt._video.view import View
+
+_TORCH_DEFAULT = 2
+_SAMPLES_PER_WORKER = 48
+_BYTES_PER_WORKER = 256 * 2**20
+_SHARE_OF_SHARED_MEMORY = 0.25
+_TYPICAL_VIDEO = SimpleNamespace(total_frames=300, avg_fps=30.0, shape=(720, 1280, 3))
+
+
+def prefetch_factor(loader: DataLoader, view: View) -> int | None:
+    """A deeper queue for small batches, unless the user has chosen one or memory is short."""
+    if loader.prefetch_factor != _TORCH_DEFAULT or not (loader.num_workers and loader.batch_size):
+        return loader.prefetch_factor
+    try:
+        spare = shutil.disk_usage('/dev/shm').free * _SHARE_OF_SHARED_MEMORY
+        with preserve_rng():
+            sample_bytes = max(_sample_bytes(view, at) for at in (0, view.size - 1))
+    except Exception:
+        return loader.prefetch_factor  # The pipeline may not suit a typical video.
+    room = min(_BYTES_PER_WORKER, spare / (loader.num_workers * get_local_size()))
+    wanted = math.ceil(_SAMPLES_PER_WORKER / loader.batch_size)
+    return max(_TORCH_DEFAULT, min(wanted, int(room / sample_bytes / loader.batch_size)))
+
+
+def _sample_bytes(view: View, sample: int) -> float:
+    """An estimate that opens no video."""
+    maker = view.maker(Visit(sample, 0))
+    if maker is None:
+        return math.inf
+    maker.video, maker.stores_crops = _TYPICAL_VIDEO, False
+    return maker.raw_bytes(Visit(sample, 0))
