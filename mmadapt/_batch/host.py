@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from mmengine.dist import get_world_size
 
 # For each cgroup version: its folder, the limit, the usage, and the prefix of page-cache counters.
 _CGROUP_V2 = ('', 'memory.max', 'memory.current', '')
@@ -26,6 +30,14 @@ def free_bytes(root: Path = Path('/')) -> int:
     """What this process and its workers can still allocate, with the page cache reclaimed."""
     available = read_proc_table(root / 'proc/meminfo')['MemAvailable']
     return max(min([available, *_cgroup_headroom(root)]), 0)
+
+
+def ranks_on_host() -> int:
+    """How many ranks share this machine, as torchrun, Open MPI or Slurm says; else all of them."""
+    for name in ('LOCAL_WORLD_SIZE', 'OMPI_COMM_WORLD_LOCAL_SIZE', 'SLURM_STEP_TASKS_PER_NODE'):
+        if count := re.match(r'\d+', os.environ.get(name, '')):  # Slurm writes 8(x2)
+            return min(int(count.group()), get_world_size())
+    return get_world_size()
 
 
 def free_shared_bytes() -> int:

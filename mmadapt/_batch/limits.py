@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmengine.dist import all_gather_object, get_local_size, get_world_size
+from mmengine.dist import all_gather_object, get_world_size
 from torch.utils.data import DataLoader
 
 from mmadapt._batch import host
@@ -138,7 +138,7 @@ def host_caps(
         weight = getattr(loader.batch_sampler, 'batch_size', configured) / configured
         shared += weight * batches_in_flight(loader) * in_tensors
         total += weight * (host_bytes_per_sample(loader, in_all) + 2 * in_all)
-    share = _HOST_SHARE / get_local_size()
+    share = _HOST_SHARE / host.ranks_on_host()
     caps = [Cap('host_memory', int(share * host.free_bytes() / total))] if total else []
     if shared:
         caps.append(Cap('shared_memory', int(share * host.free_shared_bytes() / shared)))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from mmengine.dist import get_local_size
 
 from mmadapt._batch import host
 from mmadapt._batch.guard import CudaGuard, trim_heap
@@ -84,7 +83,7 @@ class CpuMeter:
 
     def available_bytes(self) -> int:
         resident = host.read_proc_table(Path('/proc/self/status'))['VmRSS']
-        return resident + host.free_bytes() // get_local_size()
+        return resident + host.free_bytes() // host.ranks_on_host()
 
     def release(self) -> None:
         gc.collect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -135,6 +136,11 @@ class Sandbox:
 def sandbox_for(runner: Any, meter: Meter) -> Iterator[Sandbox]:
     """A sandbox, after which the model, the message hub and the generators are as before."""
     with ExitStack() as stack:
+        meter.release()
+        if not gc.get_freeze_count():
+            # Trials collect garbage often, and walking the toolboxes' objects takes 0.3 s.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         stack.callback(meter.release)
         # The autotuner tries workspaces as large as the free memory, and then does without them.
         cudnn = torch.backends.cudnn

@@ -61,15 +61,16 @@ class Scaler:
         gaps = [(a, b, 0) for a, b in zip(order, order[1:])]
         gaps += [(p.begin, p.end, min(p.shortest, p.end - p.begin)) for p in phases]
 
-        # Make room by moving boundaries earlier, which keeps the run's length; failing that, later.
-        earlier = dict(placed)
-        for begin, end, gap in sorted(gaps, reverse=True):
-            if run_length and end <= run_length[0]:
-                earlier[begin] = min(earlier[begin], earlier[end] - gap)
-        if earlier[0] == 0:
-            placed = earlier
         for begin, end, gap in sorted(gaps):
             placed[end] = max(placed[end], placed[begin] + gap)
+        if run_length and placed[run_length[0]] > run_length[1]:
+            # Keep the run's length instead, if the phases before its end have room to give.
+            earlier = {**placed, run_length[0]: run_length[1]}
+            for begin, end, gap in sorted(gaps, reverse=True):
+                if end <= run_length[0]:
+                    earlier[begin] = min(earlier[begin], earlier[end] - gap)
+            if earlier[0] == 0:
+                return earlier
         return placed
 
     def _divide(self, iterations: float) -> Any:

@@ -110,11 +110,9 @@ def adapt_runner(runner: Any, rescaled: Rescaled, checkpoint: Mapping[str, Any] 
         return
     recipe = buildable_recipe(runner.cfg, rescaled.changes)
     with preserve_rng():
-        configured = optim.build_optimizers(runner, buildable_recipe(runner.cfg))
         adapted = optim.build_optimizers(runner, recipe)
-        if checkpoint is None and not optim.starts_from(
-            adapted, configured, rescaled.scaler.lr_factor
-        ):
+        factor = 1 / rescaled.scaler.lr_factor
+        if checkpoint is None and not optim.starts_from(runner.optim_wrapper, adapted, factor):
             refuse('the optimizer constructor sets learning rates that are not named lr')
         _adapt_loop(runner, recipe)
         _adapt_schedule(runner, recipe, adapted, checkpoint or {})

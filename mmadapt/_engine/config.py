@@ -72,13 +72,22 @@ def publish_config(runner: Any, recipe: Mapping[str, Any]) -> str:
         The config as Python source.
     """
     source = runner.cfg.filename
-    runner.cfg = Config(dict(recipe), filename=source, cfg_text=runner.cfg.text or ' ')
-    text = runner.cfg.pretty_text
+    formats = runner.cfg._format_python_code
+    text = Config(dict(recipe), format_python_code=formats).pretty_text
+    runner.cfg = Config(dict(recipe), text, source, format_python_code=formats)
+    formatted = _FormattedConfig(dict(recipe), text, source)
     runner.message_hub.update_info('cfg', text)
-    runner.visualizer.add_config(runner.cfg)
-    if is_main_process():
-        dumped = os.path.join(runner.work_dir, os.path.basename(source or ''))
-        # A config that lives in the work directory is the user's only copy of the recipe.
-        if not (source and os.path.realpath(dumped) == os.path.realpath(source)):
-            runner.dump_config()
+    runner.visualizer.add_config(formatted)
+    dumped = os.path.join(runner.work_dir, os.path.basename(source or f'{runner.timestamp}.py'))
+    # A config that lives in the work directory is the user's only copy of the recipe.
+    if is_main_process() and os.path.realpath(dumped) != os.path.realpath(source or ''):
+        formatted.dump(dumped)
     return text
+
+
+class _FormattedConfig(Config):
+    """Formatting a large config takes a second, so this one brings its text along."""
+
+    @property
+    def pretty_text(self) -> str:
+        return self.text

@@ -1,0 +1,50 @@
+import json
+import time
+
+from mmadapt._cli import main
+from tests.batch import toys
+
+
+class SlowImages(toys.Images):
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        return super().__getitem__(index)
+
+
+class SlowNet(toys.Net):
+    def forward(self, *arguments, **named):
+        time.sleep(0.4)
+        return super().forward(*arguments, **named)
+
+
+def write_config(tmp_path, **overrides):
+    cfg = toys.iteration_recipe(work_dir=str(tmp_path / 'run'), **overrides)
+    toys.with_hook(cfg, mode=None, max_scale=2).dump(tmp_path / 'toy.py')
+    return str(tmp_path / 'toy.py')
+
+
+def test_json_is_alone_on_stdout_and_names_a_slow_loader(tmp_path, capsys):
+    data = toys.loader(4, sampler='InfiniteSampler')
+    data['dataset']['type'] = f'{__name__}.SlowImages'
+    assert main(['probe', write_config(tmp_path, train_dataloader=data), '--json']) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result['batch_size'], result['bottleneck']) == (8, 'loader')
+    assert result['loader_samples_per_second'] <= 20
+    assert 'num_workers' in result['advice']
+    record = json.loads((tmp_path / 'run/probe/auto_batch_size.json').read_text())
+    assert set(result) - set(record) == {
+        'adapted_config',
+        'device_samples_per_second',
+        'loader_samples_per_second',
+        'bottleneck',
+        'advice',
+    }
+
+
+def test_it_names_a_slow_device_and_trains_nothing(tmp_path, capsys):
+    data = toys.loader(4, sampler='InfiniteSampler', num_workers=1)
+    config = write_config(tmp_path, model=dict(type=f'{__name__}.SlowNet'), train_dataloader=data)
+    assert main(['probe', config, '--work-dir', str(tmp_path / 'out')]) == 0
+    assert 'The bottleneck is the device' in capsys.readouterr().out
+    assert (tmp_path / 'out/adapted_config.py').exists()
+    assert not list(tmp_path.rglob('*.pth'))
