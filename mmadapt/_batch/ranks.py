@@ -94,7 +94,10 @@ _EMULATIONS: dict[str, Callable[..., None]] = {
     '_reduce_scatter_base': _reduce_scatter_from,
     'alltoall': _all_to_all,
     'alltoall_base': _all_to_all_single,
-    **dict.fromkeys(('barrier', 'broadcast', 'reduce', 'scatter'), _keep_local_values),
+    'barrier': _keep_local_values,
+    'broadcast': _keep_local_values,
+    'reduce': _keep_local_values,
+    'scatter': _keep_local_values,
 }
 
 

@@ -196,7 +196,7 @@ def _rescale_optimizers(result: Rescaled) -> None:
 def _rescale_scheduler(result: Rescaled, path: Path, names: Sequence[str]) -> None:
     spec, scaler = lookup(result.config, path), result.scaler
     by_iteration = not spec.get('by_epoch', True)
-    kinds = [kind for kind in Kind if kind is not Kind.LR] if by_iteration else []
+    kinds: list[Kind] = [kind for kind in Kind if kind is not Kind.LR] if by_iteration else []
     if spec.get('convert_to_iter_based'):
         kinds.append(Kind.DECAY)
     if spec.get('param_name') == 'lr' or any(re.search('LR', name) for name in names):
