@@ -5,16 +5,27 @@ BIN := .envs/$(STACK)/bin
 # Packages in ~/.local would shadow the stack's own.
 RUN := PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 
-.PHONY: env lint test
+.PHONY: demo test test-gpu lint bench env
 
-env:
-	@$(PYTHON) tools/setup_env.py $(STACK)
+demo: env
+	$(RUN) python tools/make_demo_data.py --only images
+	$(RUN) python tools/demo.py
 
+test: env
+	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' $(PYTEST_ARGS)
+
+test-gpu: env
+	$(RUN) python tools/gpu_report.py $(PYTEST_ARGS)
+
+# The linters are installed with the modern stack only.
+lint: STACK := modern
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-test: env
-	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 $(PYTEST_ARGS)
+bench: env
+
+env:
+	@$(PYTHON) tools/setup_env.py $(STACK)

@@ -1,0 +1,70 @@
+"""What mmadapt._engine relies on in mmengine. A failure here says why an upgrade broke the rest."""
+
+import pytest
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from tests.batch.toys import epoch_recipe, iteration_recipe
+
+
+class Stages(Hook):
+    def __init__(self):
+        self.seen = []
+
+    def before_run(self, runner):
+        self.seen.append('before_run')
+
+    def after_load_checkpoint(self, runner, checkpoint):
+        self.seen.append(('after_load_checkpoint', runner.iter))
+
+    def before_train(self, runner):
+        self.seen.append(('before_train', runner.iter))
+
+    def before_train_epoch(self, runner):
+        self.seen.append('before_train_epoch')
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+    runner = Runner.from_cfg(iteration_recipe(work_dir=str(tmp_path_factory.mktemp('run'))))
+    runner.train()
+    return runner
+
+
+def test_a_checkpoint_is_seen_before_train_and_the_progress_is_set_in_between(trained, tmp_path):
+    checkpoint = f'{trained.work_dir}/iter_32.pth'
+    cfg = iteration_recipe(work_dir=str(tmp_path), resume=True, load_from=checkpoint)
+    runner, stages = Runner.from_cfg(cfg), Stages()
+    runner.register_hook(stages)
+    runner.train()
+    assert stages.seen == [
+        'before_run',
+        ('after_load_checkpoint', 0),
+        ('before_train', 32),
+        'before_train_epoch',
+    ]
+    assert runner._resume
+
+
+def test_the_private_attributes_that_are_rewritten(trained):
+    loop, wrapper = trained.train_loop, trained.optim_wrapper
+    assert loop._max_iters == wrapper._max_counts == wrapper._inner_count == 48
+    assert wrapper._accumulative_counts == 1
+    assert loop.dataloader_iterator._dataloader is loop.dataloader
+    assert (loop.dynamic_milestones, loop.dynamic_intervals) == ([0], [16])
+    assert trained._train_dataloader['batch_size'] == 4
+    assert trained._randomness_cfg == dict(seed=3)
+    assert trained.cfg._format_python_code is True
+
+
+def test_the_logged_base_lr_is_a_group_that_the_optimizer_does_not_have(trained):
+    wrapper = trained.optim_wrapper
+    assert wrapper.param_groups[-1] is wrapper.base_param_settings
+    assert len(wrapper.param_groups) == len(wrapper.optimizer.param_groups) + 1
+
+
+def test_a_linear_warmup_of_one_step_never_ends(tmp_path):
+    warmup = dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=1)
+    runner = Runner.from_cfg(epoch_recipe(work_dir=str(tmp_path), param_scheduler=warmup))
+    runner.train()
+    assert runner.optim_wrapper.get_lr()['base_lr'] == [pytest.approx(0.003)]
