@@ -17,7 +17,7 @@ from mmadapt._video.hook import FrameCacheHook, require_libraries
 from mmadapt._video.jobs import Job
 from mmadapt._video.ledger import peek_jobs
 from mmadapt._video.progress import epochs_in
-from mmadapt._video.store import Store
+from mmadapt._video.store import OVERHEAD_BYTES, Store
 from mmadapt._video.supply import Supply
 from mmadapt._video.tally import Tally
 from mmadapt._video.view import View
@@ -25,6 +25,8 @@ from mmadapt._video.view import View
 
 def build_filler(cfg: Config, num_workers: int) -> Filler:
     hook = _configured_hook(cfg)
+    if hook.max_size <= OVERHEAD_BYTES:
+        raise AdaptError(f'max_size={hook.max_size} leaves no room for any record.')
     if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
         raise AdaptError(f'{cfg.filename} is not a training config.')
     if cfg.get('default_scope'):

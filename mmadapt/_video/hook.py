@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from mmengine.dist import all_gather_object, get_local_rank, get_world_size
+from mmengine.dist import all_gather_object, get_rank, get_world_size
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from torch.utils.data import DataLoader
@@ -67,6 +67,7 @@ class FrameCacheHook(Hook):
         self._reported: dict[str, Counter] = {'train': Counter(), 'val': Counter()}
         self._waited = {'train': 0.0, 'val': 0.0}
         self._idle_since = self._announced_at = 0.0
+        self._ranks_here = [0]
 
     def before_train_epoch(self, runner: Any) -> None:
         # Not in before_train, where AutoBatchSizeHook probes the plain loaders and replaces them.
@@ -177,7 +178,9 @@ class FrameCacheHook(Hook):
         if self._budget is None:
             job = Job(self.max_size, work_dir=os.path.abspath(runner.work_dir))
             # With diff_rank_seed the ranks' seeds differ, but a sample moves between ranks.
-            job.id, job.seed = all_gather_object((job.id, int(runner.seed)))[0]
+            ranks = all_gather_object((job.id, int(runner.seed), job.host))
+            job.id, job.seed, _ = ranks[0]
+            self._ranks_here = [rank for rank, (*_, host) in enumerate(ranks) if host == job.host]
             self._budget = Budget(Store(self.cache_dir), job)
         # Metrics are never computed on lossy frames.
         format = self.format if mode == 'train' else 'raw'
@@ -199,7 +202,7 @@ class FrameCacheHook(Hook):
         cached = VisitLoader(loader, CachedDataset(supply))
         cached.collate_fn = ParcelCollate(loader.collate_fn)
         if mode == 'train' and self.max_size:
-            cached.prefetch_factor = prefetch_factor(loader, view)
+            cached.prefetch_factor = prefetch_factor(loader, view, len(self._ranks_here))
         return cached
 
     def _keep_alive(self) -> None:
@@ -215,7 +218,7 @@ class FrameCacheHook(Hook):
         self._job.finished = finished
         self._announced_at = time.monotonic()
         # One rank per machine, in case each machine has a disk of its own.
-        if get_local_rank() == 0:
+        if get_rank() == self._ranks_here[0]:
             self._budget.announce(tidy=tidy)
 
     def _report(self, runner: Any, mode: str, name: str) -> None:

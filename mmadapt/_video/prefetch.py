@@ -10,7 +10,6 @@ import math
 import shutil
 from types import SimpleNamespace
 
-from mmengine.dist import get_local_size
 from torch.utils.data import DataLoader
 
 from mmadapt._engine.rng import preserve_rng
@@ -24,7 +23,7 @@ _SHARE_OF_SHARED_MEMORY = 0.25
 _TYPICAL_VIDEO = SimpleNamespace(total_frames=300, avg_fps=30.0, shape=(720, 1280, 3))
 
 
-def prefetch_factor(loader: DataLoader, view: View) -> int | None:
+def prefetch_factor(loader: DataLoader, view: View, ranks_here: int) -> int | None:
     """A deeper queue for small batches, unless the user has chosen one or memory is short."""
     if loader.prefetch_factor != _TORCH_DEFAULT or not (loader.num_workers and loader.batch_size):
         return loader.prefetch_factor
@@ -34,7 +33,7 @@ def prefetch_factor(loader: DataLoader, view: View) -> int | None:
             sample_bytes = max(_sample_bytes(view, at) for at in (0, view.size - 1))
     except Exception:
         return loader.prefetch_factor  # The pipeline may not suit a typical video.
-    room = min(_BYTES_PER_WORKER, spare / (loader.num_workers * get_local_size()))
+    room = min(_BYTES_PER_WORKER, spare / (loader.num_workers * ranks_here))
     wanted = math.ceil(_SAMPLES_PER_WORKER / loader.batch_size)
     return max(_TORCH_DEFAULT, min(wanted, int(room / sample_bytes / loader.batch_size)))
 

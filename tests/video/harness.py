@@ -7,11 +7,14 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
+from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
+from mmadapt._engine.loader import stop_train_workers
 from mmadapt._video.layout import footprint
 
 OPEN = dict(type='DecordInit')
@@ -139,7 +142,7 @@ def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None,
         options.update(
             val_dataloader=loader(val, sampler=dict(type='DefaultSampler', shuffle=False)),
             val_cfg={},
-            val_evaluator=[Count()],
+            val_evaluator=dict(type=f'{__name__}.Count'),
         )
     settings = dict(
         train_dataloader=loader(dataset, **(loading or {})),
@@ -150,7 +153,10 @@ def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None,
         default_scope='mmaction',
         experiment_name=os.urandom(6).hex(),
     )
-    return Runner(Witness(), str(work_dir), custom_hooks=hooks, **{**settings, **options})
+    settings.update(options, model=dict(type=f'{__name__}.Witness'), work_dir=str(work_dir))
+    if settings.pop('from_config', False):
+        return Runner.from_cfg(Config(dict(settings, custom_hooks=hooks)))
+    return Runner(custom_hooks=hooks, **settings)
 
 
 def train(*args, **options):
@@ -161,6 +167,7 @@ def train(*args, **options):
         # Left to the garbage collector, each persistent worker takes five seconds to stop.
         if workers := runner.train_loop.dataloader._iterator:
             workers._shutdown_workers()
+        stop_train_workers(runner)
     return runner
 
 
@@ -189,3 +196,25 @@ def disk_usage(folder):
             stat = os.lstat(os.path.join(parent, name))
             total += max(stat.st_size, stat.st_blocks * 512)
     return total
+
+
+class AfterEachIteration(Hook):
+    def __init__(self, action):
+        self.action = action
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        self.action(runner)
+
+
+class Stop(Exception):
+    pass
+
+
+def stop_at(iteration):
+    """A hook that ends the run as a crash would."""
+
+    def stop(runner):
+        if runner.iter == iteration:
+            raise Stop
+
+    return AfterEachIteration(stop)

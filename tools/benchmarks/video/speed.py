@@ -29,11 +29,11 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    '256p': Row(256, 3.5, videos=48, epochs=100, stock_epochs=4),
-    '720p': Row(720, 3.5, videos=40, epochs=56),
-    'jpeg': Row(256, 0.5, videos=48, epochs=100, stock_epochs=4, format='jpeg'),
-    'accelerator': Row(720, 4, videos=40, epochs=56, accelerator_ms=50),
-    'hit': Row(256, 40, videos=96, epochs=12),
+    '256p': Row(256, 3.5, videos=48, epochs=64, stock_epochs=4),
+    '720p': Row(720, 3.5, videos=40, epochs=44),
+    'jpeg': Row(256, 0.5, videos=48, epochs=64, stock_epochs=4, format='jpeg'),
+    'accelerator': Row(720, 4, videos=40, epochs=44, accelerator_ms=50),
+    'hit': Row(256, 40, videos=48, epochs=16),
 }
 SHAPES = {
     'tsn': (8, 3, 224, 224),

@@ -1,0 +1,63 @@
+"""The plan, the stored values and the way batches travel."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from mmadapt._video.fields import from_plain, to_plain
+from mmadapt._video.parcel import ParcelCollate
+from mmadapt._video.plan import mean_window, window_length
+from tests.video.harness import FIXED, VIDEOS, cache_hook, counts, train, video_dataset
+
+
+@pytest.mark.parametrize('budget', [0.25, 0.5, 1, 1.7, 3.5, 16])
+def test_the_plan_uses_the_budget_and_spreads_the_decodes_evenly(budget):
+    samples, window = 2000, mean_window(budget)
+    served_until = np.zeros(samples, int)
+    for epoch in range(40):
+        misses = np.flatnonzero(served_until <= epoch).tolist()
+        for sample in misses:
+            served_until[sample] = epoch + window_length(sample, epoch, window, cold=epoch == 0)
+        assert (served_until - epoch - 1).mean() == pytest.approx(budget, rel=0.02)
+        assert epoch == 0 or len(misses) / samples == pytest.approx(1 / window, abs=0.005)
+
+
+@pytest.mark.parametrize('budget', [0, 0.5, 1, 3.5, 4])
+def test_the_window_is_twice_the_budget_plus_one(budget):
+    assert mean_window(budget) == 2 * budget + 1
+
+
+def test_a_real_run_avoids_the_planned_share_of_decodes(clips, tmp_path):
+    dataset = dict(type='RepeatDataset', dataset=video_dataset(clips, FIXED), times=2)
+    hook = cache_hook(tmp_path, 2 * 3.5 * 4 / 3)  # These records fill four blocks, not three.
+    runner = train(tmp_path, dataset, [hook], epochs=30, loading=dict(batch_size=24))
+    after_the_first_epoch = counts(runner)['hits'] / (29 * 2 * VIDEOS)
+    assert after_the_first_epoch == pytest.approx(7 / 8, abs=0.04)
+
+
+def test_fields_keep_their_types():
+    values = [
+        *(None, True, 3, 0.1, float('inf'), 'é', (1, [2, (3,)]), {1: 2, 'tuple': ()}),
+        *(np.float32(0.1), np.bool_(True), np.zeros((0, 4), np.float32), np.eye(2, dtype=np.int32)),
+        torch.tensor([0.1, 1.0]),
+    ]
+    assert repr(from_plain(json.loads(json.dumps(to_plain(values))))) == repr(values)
+    with pytest.raises(TypeError, match='set'):
+        to_plain([{1}])
+
+
+def test_a_batch_arrives_as_it_was_sent():
+    large = torch.arange(200 * 301, dtype=torch.float32).view(200, 301)
+    sent = [
+        *(large, large.t()[3:], large.to(torch.uint8), large.bfloat16(), large > 7),
+        *(torch.tensor(5), torch.empty(0, 4), torch.ones(3).share_memory_()),
+    ]
+    (batch,) = DataLoader([sent], num_workers=1, collate_fn=ParcelCollate(lambda batch: batch[0]))
+    for ours, theirs in zip(batch, sent):
+        assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
+        assert torch.equal(ours, theirs)
+    batch[0].zero_()
+    assert torch.equal(batch[2], sent[2])
