@@ -151,6 +151,7 @@ def test_each_repair_applies_only_where_its_fault_is():
     assert {name: name in ' '.join(compat.APPLIED) for name in faults} == faults
 
 
+@pytest.mark.skipif('mmcv 2.2.0' not in str(compat.APPLIED), reason='mmdet imports unrepaired')
 @needs('mmdet')
 def test_a_spawned_worker_gets_the_repairs():
     # The target is the standard library's, so nothing in it imports mmadapt.
