@@ -14,6 +14,8 @@ from __future__ import annotations
 
 import argparse
 import copy
+import ctypes
+import platform
 import statistics
 import tempfile
 import time
@@ -167,6 +169,14 @@ def measure(name: str, rounds: int) -> bool:
     return own / step < TARGET
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping tensors: page faults make steps slower, and far less even."""
+    if platform.libc_ver()[0] == 'glibc':
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
     parser.add_argument('models', nargs='*', metavar='MODEL', help=f'any of {", ".join(MODELS)}')
@@ -177,6 +187,7 @@ def main() -> None:
     if args.rounds < 2:
         parser.error('--rounds must be 2 or more')
     warnings.simplefilter('ignore')
+    keep_freed_memory()
     print('| Model | Batch | Step | Own time | End to end (quartiles) | With `memory_limit` |')
     print('| --- | --- | --- | --- | --- | --- |')
     over = [name for name in args.models or MODELS if not measure(name, args.rounds)]
