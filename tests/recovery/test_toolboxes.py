@@ -110,8 +110,28 @@ def test_one_image_with_too_many_boxes_is_named(tmp_path):
     assert f'The sample is {crowded[0]}.' in str(caught.value)
 
 
+def frame_cache(folder):
+    return dict(type='mmadapt.FrameCacheHook', cache_dir=str(folder / 'cache'), max_size='64M')
+
+
+def test_batches_from_the_frame_cache_are_split_too(tmp_path):
+    def run(fits):
+        # Two videos of two frames each: only the collation tells samples from views.
+        cfg = example('mmaction', tmp_path, batch_size=2)
+        cfg.custom_hooks.append(frame_cache(tmp_path))
+        runner = build(cfg, Squeeze(fits))
+        runner.train()
+        return runner
+
+    split = run(1)
+    assert split.trace.said('micro-batches of 1.')
+    assert split.trace.said('FrameCacheHook keeps training samples')
+    assert largest_difference(split, run(2)) < 1e-5
+
+
+@pytest.mark.parametrize('cached', [False, True])
 @pytest.mark.parametrize('sampler', ['DefaultSampler', 'InfiniteSampler'])
-def test_a_video_is_named_although_its_sample_holds_no_file_name(tmp_path, sampler):
+def test_a_video_is_named_although_its_sample_holds_no_file_name(tmp_path, sampler, cached):
     def too_large(samples):
         if runner.iter == 2 and not culprit:
             culprit.append(samples[3].sample_idx)
@@ -120,6 +140,7 @@ def test_a_video_is_named_although_its_sample_holds_no_file_name(tmp_path, sampl
     culprit = []
     cfg = example('mmaction', tmp_path)
     cfg.train_dataloader.sampler = dict(type=sampler)
+    cfg.custom_hooks += [frame_cache(tmp_path)] * cached
     cfg.train_dataloader.dataset.pipeline[-1].meta_keys = ['sample_idx']
     runner = build(cfg, Squeeze(too_large=too_large))
     with pytest.raises(OOMRecoveryError) as caught:

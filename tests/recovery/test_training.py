@@ -165,8 +165,8 @@ def test_memory_use_rises_at_a_later_epoch_and_falls_again(tmp_path):
     assert faults.sizes()[-5:] == [7] * 5
     (shrunk,) = runner.trace.said('micro-batches of')
     assert 'iteration 7 (epoch 3, batch 1): going on in micro-batches of 4.' in shrunk
-    assert len(runner.trace.said('The whole batch fits again')) == 1
-    assert runner.trace.said('recovered from 2 out-of-memory errors')
+    assert len(runner.trace.said('The whole batch fits again at iteration 33')) == 1
+    assert runner.trace.said('2 out-of-memory errors. Steps run as micro-batches: 26 in training')
 
 
 def test_the_log_says_that_batch_norm_is_affected(tmp_path):

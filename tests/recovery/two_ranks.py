@@ -64,6 +64,7 @@ def with_buffer(faults):
 
 
 FORWARD_THEN_BACKWARD = {1: ('forward', 4), 13: ('backward', 2)}
+SPLIT_THEN_BACKWARD = {3: ('forward', 4), 4: ('backward', 2)}
 # name: (model, Runner options, for each rank {iteration: (phase, the most samples that fit)})
 SCENARIOS = {
     'undisturbed': (toy.Toy, ddp, {}, {}),
@@ -75,8 +76,8 @@ SCENARIOS = {
         {},
         FORWARD_THEN_BACKWARD,
     ),
-    'unused parameters': (Spare, lambda: ddp(find_unused_parameters=True), {}, {3: ('forward', 2)}),
-    'bucket views': (toy.Toy, lambda: ddp(gradient_as_bucket_view=True), {}, {3: ('forward', 2)}),
+    'unused parameters': (Spare, lambda: ddp(find_unused_parameters=True), {}, SPLIT_THEN_BACKWARD),
+    'bucket views': (toy.Toy, lambda: ddp(gradient_as_bucket_view=True), {}, SPLIT_THEN_BACKWARD),
     'undisturbed accumulation': (toy.Toy, accumulating, {}, {}),
     'accumulation': (toy.Toy, accumulating, {4: ('backward', 2)}, {5: ('backward', 4)}),
     'lone sample': (toy.Toy, ddp, {}, {4: ('backward', 0)}),

@@ -28,6 +28,7 @@ class UnsplittableError(CannotRecoverError):
 def stacks_samples(loader: Any) -> bool | None:
     """Whether the loader stacks samples' tensors or lists them. ``None`` if that is unknown."""
     collate = getattr(loader, 'collate_fn', None)
+    collate = getattr(collate, 'collate', collate)  # FrameCacheHook wraps it, and keeps its result
     while isinstance(collate, partial):
         collate = collate.func
     if collate is pseudo_collate:
