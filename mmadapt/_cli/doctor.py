@@ -85,8 +85,8 @@ def _describe_device() -> dict[str, str]:
 
 
 def _describe_memory(device: str) -> str:
-    index = torch.cuda.current_device() if device == 'cuda' else None
-    meter = meter_for(torch.device(device, index))
+    name = f'cuda:{torch.cuda.current_device()}' if device == 'cuda' else device
+    meter = meter_for(torch.device(name))
     if meter is None:
         return 'cannot be measured, so AutoBatchSizeHook leaves runs alone'
     return f'{format_bytes(meter.available_bytes())} available to this process'
