@@ -75,8 +75,8 @@ class DigitsInMemory(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        return dict(inputs=self.images[index], labels=self.labels[index])
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict(inputs=self.images[index].clone(), labels=int(self.labels[index]))
 
 
 @MODELS.register_module()
