@@ -39,8 +39,10 @@ def run_step(stamp: Path, inputs: Iterable[Path], action: Callable[[], None]) ->
 
 def pip_install(python: Path | str, *arguments: Path | str) -> None:
     options = ['--quiet', '--disable-pip-version-check', '--no-warn-script-location']
-    # Packages in ~/.local would count as installed, and shadow the stack's own.
-    env = {**os.environ, 'PYTHONNOUSERSITE': '1'} if python != sys.executable else None
+    env = {**os.environ, 'PIP_ROOT_USER_ACTION': 'ignore'}
+    if python != sys.executable:
+        # Packages in ~/.local would count as installed, and shadow the stack's own.
+        env['PYTHONNOUSERSITE'] = '1'
     command = [python, '-m', 'pip', 'install', *options, *arguments]
     subprocess.run([str(part) for part in command], check=True, env=env)
 
@@ -74,6 +76,10 @@ def install_pypi_packages(stack: str, prefix: Path) -> None:
     pip_install(python, '--only-binary', ':all:', '-r', STACKS / f'{stack}.txt')
     pip_install(python, '--no-deps', '-r', STACKS / 'toolboxes.txt')
     pip_install(python, '--no-deps', '--editable', ROOT)
+    # `mim train mmadapt` looks for the package in site-packages, where an editable one is not.
+    link = next(prefix.glob('lib/python3*/site-packages')) / 'mmadapt'
+    link.unlink(missing_ok=True)
+    link.symlink_to(ROOT / 'mmadapt')
 
 
 def set_up(stack: str, prefix: Path) -> None:
