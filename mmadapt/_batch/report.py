@@ -70,7 +70,10 @@ def log_decision(logger: Logger, record: Record, uses_sgd: bool, lr_scaling: str
     if record.limited_by in _HOW_TO_LIFT:
         lines.append(f'Limited by {record.limited_by}: {_HOW_TO_LIFT[record.limited_by]}.')
     if uses_sgd and record.scale >= 4 and lr_scaling == 'sqrt':
-        lines.append("With SGD and k >= 4, lr_scaling='linear' often keeps more accuracy.")
+        lines.append(
+            "With SGD and k >= 4, lr_scaling='linear' may keep more accuracy. From about k = 8 "
+            'it can also diverge.'
+        )
     for line in lines:
         logger.info(line)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +72,17 @@ class _Measured:
 
     def __getitem__(self, index: _Index) -> tuple[Sample, bytes]:
         data = self._dataset[index.value]
-        return _measure(index.value, data), pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
+        file = io.BytesIO()
+        _SamplePickler(file, pickle.HIGHEST_PROTOCOL).dump(data)
+        return _measure(index.value, data), file.getvalue()
+
+
+class _SamplePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A view pickles all of its storage, which may be a whole in-memory data set.
+        if type(value) is torch.Tensor and value._base is not None:
+            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
 
 
 def _unchanged(item: Any) -> Any:

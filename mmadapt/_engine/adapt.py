@@ -177,11 +177,12 @@ def _adapt_schedule(
     optim.copy_settings(adapted, runner.optim_wrapper)
     if runner.param_schedulers is not None:
         runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
-        states = _flatten(checkpoint.get('param_schedulers'))
-        for scheduler, state in zip(_flatten(runner.param_schedulers), states):
-            scheduler.load_state_dict(state)
     if checkpoint.get('has_optimizer'):
         optim.set_group_settings(runner.optim_wrapper, resumed_settings)
+    # Last, as in Runner.resume: a warmup that is at 0 has to put its own LR into the groups.
+    states = _flatten(checkpoint.get('param_schedulers'))
+    for scheduler, state in zip(_flatten(runner.param_schedulers), states):
+        scheduler.load_state_dict(state)
 
 
 def _flatten(schedulers: Any) -> Sequence[Any]:

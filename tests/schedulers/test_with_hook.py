@@ -63,3 +63,15 @@ def test_an_adapted_run_resumes_inside_and_after_warmup(tmp_path):
         cfg.update(resume=True, load_from=str(tmp_path / f'epoch_{epoch}.pth'))
         cfg.work_dir = str(tmp_path / str(epoch))
         assert train(cfg.copy()).lrs() == whole[2 * epoch :]
+
+
+def test_an_adapted_run_resumes_while_the_lr_is_zero(tmp_path):
+    schedulers = [
+        dict(type='LinearLR', start_factor=0.1, begin=10, end=30, by_epoch=False),
+        dict(type=COSINE, begin=10, warmup=10, by_epoch=False),
+    ]
+    cfg = adapted(tmp_path, schedulers, 8, train_cfg=dict(by_epoch=False, max_iters=40))
+    cfg.default_hooks.checkpoint = dict(type='CheckpointHook', interval=10, by_epoch=False)
+    whole = train(cfg.copy()).lrs()
+    cfg.update(resume=True, load_from=str(tmp_path / 'iter_5.pth'))
+    assert train(cfg.copy()).lrs() == whole[5:]
