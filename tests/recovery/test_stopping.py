@@ -158,6 +158,8 @@ def test_a_failure_to_save_does_not_hide_the_reason(tmp_path):
 
 
 def test_a_memory_limit_below_the_model_is_named(tmp_path):
-    with pytest.raises(OOMRecoveryError, match='memory_limit is 1 MiB') as caught:
+    with pytest.raises(
+        OOMRecoveryError, match=r'no room even before.*memory_limit is 1 MiB'
+    ) as caught:
         train(tmp_path, Toy(), memory_limit='1MiB')
     assert 'resident memory is over the limit' in str(caught.value.__cause__)

@@ -128,6 +128,8 @@ class Retries:
         self._lone_failures.append(position)
         if self._lone_failures[-TRIES_PER_SAMPLE:] == [position] * TRIES_PER_SAMPLE:
             self.culprit = position
+            if position is None:
+                raise CannotRecoverError('there is no room even before the first sample')
             raise CannotRecoverError('one sample alone does not fit')
         if self.failures >= MOST_ATTEMPTS:
             self.culprit = position
