@@ -26,6 +26,12 @@ lint: env
 	$(RUN) lint-imports
 
 bench: env
+	$(RUN) python tools/benchmarks/peers.py
+	$(RUN) python tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
+	$(RUN) python tools/benchmarks/memory.py
+	$(RUN) python tools/benchmarks/probe_cost.py
+	$(RUN) python tools/audit_recipes.py
+	$(RUN) python tools/benchmarks/recovery_overhead.py
 
 env:
 	@$(PYTHON) tools/setup_env.py $(STACK)

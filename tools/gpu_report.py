@@ -46,8 +46,9 @@ def main() -> int:
         [sys.executable, '-m', 'mmadapt', 'doctor'], capture_output=True, text=True
     )
     collector = Collector()
-    # Only these files: the others import toolboxes that a GPU machine may lack.
-    files = sorted(map(str, Path('tests').rglob('test_gpu.py')))
+    # Only these files: others import toolboxes that a GPU machine may lack.
+    tests = sorted(Path('tests').rglob('test_*.py'))
+    files = [str(path) for path in tests if 'pytest.mark.gpu' in path.read_text()]
     status = pytest.main(['-m', 'gpu', *files, *arguments], plugins=[collector])
     lines = [
         f'# mmadapt on a GPU\n\n```text\n{doctor.stdout}{doctor.stderr}```\n',

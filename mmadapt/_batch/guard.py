@@ -160,7 +160,7 @@ class CudaGuard:
 
     @contextmanager
     def enforce(self) -> Iterator[None]:
-        user_fraction = self._user_fraction()
+        user_fraction = self.user_fraction()
         self.check()
         fraction = min(user_fraction, self.limit_bytes / self._total_bytes)
         torch.cuda.set_per_process_memory_fraction(fraction, self._index)
@@ -181,7 +181,7 @@ class CudaGuard:
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
         return stats['reserved_bytes']['all']['current']
 
-    def _user_fraction(self) -> float:
+    def user_fraction(self) -> float:
         if hasattr(torch.cuda, 'get_per_process_memory_fraction'):
             return min(1.0, torch.cuda.get_per_process_memory_fraction(self._index))
         if self._observed_fraction is None:

@@ -124,6 +124,11 @@ class HeaviestBatches:
             statistics.median(sample.total_bytes for sample in self._loaded),
         )
 
+    @property
+    def vary(self) -> bool:
+        """Whether samples differ in shape or in instances, and so steps in what they allocate."""
+        return len({(each.height, each.width, each.instances) for each in self._loaded}) > 1
+
     def plans(self, size: int) -> list[list[Sample]]:
         """The batches to try at one size. There are several where no one batch is the heaviest."""
         plans = []

@@ -13,8 +13,9 @@ from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from mmadapt._batch import report, resume
-from mmadapt._batch.meters import meter_for
+from mmadapt._batch import host, report, resume
+from mmadapt._batch.guard import trim_heap
+from mmadapt._batch.meters import CpuMeter, meter_for
 from mmadapt._batch.options import Options
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.probe import Probe
@@ -26,6 +27,10 @@ from mmadapt._engine import adapt
 from mmadapt._engine.config import publish_config
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.rng import preserve_rng
+
+# On the CPU, malloc keeps freed memory in pieces that a step of another shape cannot use, and a run
+# would creep past its limit. The heap is trimmed when it holds this share of the ceiling.
+_HEAP_SHARE_OF_VARYING_STEPS = 0.8
 
 
 @HOOKS.register_module()
@@ -81,6 +86,8 @@ class AutoBatchSizeHook(Hook):
         self._checkpoint: dict[str, Any] | None = None
         self._record: Record | None = None
         self._samples_per_second: float | None = None
+        self._batches_vary = True
+        self._trim_above_bytes: float | None = None
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         self._checkpoint = adapt.resumed_state(checkpoint)
@@ -98,6 +105,10 @@ class AutoBatchSizeHook(Hook):
         adapt.check_runner(runner)
         with preserve_rng():
             self._adapt(runner, checkpoint)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        if self._trim_above_bytes and host.resident_bytes() > self._trim_above_bytes:
+            trim_heap()
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         if self._record is not None:
@@ -133,6 +144,7 @@ class AutoBatchSizeHook(Hook):
         probe = Probe(runner, meter, self._options)
         record = probe.run()
         self._samples_per_second = probe.samples_per_second(record.batch_size)
+        self._batches_vary = probe.batches_vary
         return record
 
     def _apply(
@@ -145,6 +157,9 @@ class AutoBatchSizeHook(Hook):
             for change in rescaled.changes
         ]
         self._record = record
+        if record.ceiling_bytes and isinstance(meter_for(model_device(runner)), CpuMeter):
+            share = _HEAP_SHARE_OF_VARYING_STEPS if self._batches_vary else 1
+            self._trim_above_bytes = share * record.ceiling_bytes
         if checkpoint is None:
             optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
             uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import shutil
@@ -24,6 +25,10 @@ def read_proc_table(path: Path) -> dict[str, int]:
         if value and value[0].isdigit():
             table[name] = int(value[0]) * (1024 if value[1:] == ['kB'] else 1)
     return table
+
+
+def resident_bytes() -> int:
+    return int(Path('/proc/self/statm').read_text().split()[1]) * mmap.PAGESIZE
 
 
 def free_bytes(root: Path = Path('/')) -> int:

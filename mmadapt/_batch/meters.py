@@ -59,7 +59,7 @@ class CudaMeter:
     def available_bytes(self) -> int:
         # The driver's free count already leaves out other processes and this one's CUDA context.
         free, total = torch.cuda.mem_get_info(self._device)
-        allowed = CudaGuard(self._device, total)._user_fraction() * total
+        allowed = CudaGuard(self._device, total).user_fraction() * total
         return int(min(free + torch.cuda.memory_reserved(self._device), allowed))
 
     def release(self) -> None:
@@ -82,8 +82,7 @@ class CpuMeter:
     description = 'resident memory'
 
     def available_bytes(self) -> int:
-        resident = host.read_proc_table(Path('/proc/self/status'))['VmRSS']
-        return resident + host.free_bytes() // host.ranks_on_host()
+        return host.resident_bytes() + host.free_bytes() // host.ranks_on_host()
 
     def release(self) -> None:
         gc.collect()

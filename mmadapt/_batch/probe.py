@@ -42,6 +42,10 @@ class Probe:
         """The speed of each rank in the trial at one size, without waiting for data."""
         return batch_size / max(reading.step_seconds for reading in self._readings[batch_size])
 
+    @property
+    def batches_vary(self) -> bool:
+        return any(source.vary for source in self._sources)
+
     def run(self) -> Record:
         runner, options = self._runner, self._options
         caps, requirements = limits.size_limits(runner, options)

@@ -20,7 +20,6 @@ from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmadapt import AutoBatchSizeHook
 from mmadapt._batch.heaviest import heaviest_draw
 from mmadapt._engine.datasets import INSTANCES, scan_annotations
 
@@ -62,7 +61,6 @@ def probe(folder: Path) -> None:
     print(f'ResNet-50 under 4 GiB, batch 8 -> {size}')
     print(f'  the probe, the rescaling and the files: {with_hook.setup_seconds / step:.1f} steps')
     print(f'  a step afterwards: {with_hook.step_seconds() / step:.2f}x that of adapted_config.py')
-    print(f'  the hook runs at: {", ".join(AutoBatchSizeHook().get_triggered_stages())}')
 
 
 def annotated_dataset(count: int) -> BaseDataset:
