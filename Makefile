@@ -1,9 +1,9 @@
 STACK ?= modern
 PYTHON ?= python3
-BIN := .envs/$(STACK)/bin
+BIN = .envs/$(STACK)/bin
 
 # Packages in ~/.local would shadow the stack's own.
-RUN := PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
+RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 
 .PHONY: demo test test-gpu lint bench env
 
@@ -18,7 +18,7 @@ test-gpu: env
 	$(RUN) python tools/gpu_report.py $(PYTEST_ARGS)
 
 # The linters are installed with the modern stack only.
-lint: STACK := modern
+lint: override STACK := modern
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
