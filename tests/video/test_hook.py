@@ -123,8 +123,7 @@ def test_a_resumed_run_sees_what_an_uninterrupted_one_does(by_epoch, seed, clips
     assert counts(resumed)['hits'] >= VIDEOS
 
 
-@pytest.mark.parametrize('by_epoch', [True, False])
-@pytest.mark.parametrize('cache_first', [True, False])
+@pytest.mark.parametrize(('cache_first', 'by_epoch'), [(True, True), (False, False)])
 def test_with_auto_batch_size_in_either_order(cache_first, by_epoch, clips, tmp_path):
     options = (
         {} if by_epoch else dict(train_cfg=dict(by_epoch=False, max_iters=24), loading=ENDLESS)

@@ -1,7 +1,7 @@
 """What format='jpeg' does to the accuracy of the mmaction2 example.
 
     python tools/make_demo_data.py --only clips
-    python tools/benchmarks/video/jpeg_accuracy.py [--seeds 5]
+    python tools/benchmarks/video/jpeg_accuracy.py [--seeds 0 1 2]
 
 Both formats train on the same draws in the same order, and both validate on exact frames.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 
 from mmengine.config import Config
 from mmengine.runner import Runner
@@ -39,20 +39,18 @@ def top1(seed: int, format: str, folder: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
-    parser.add_argument('--seeds', type=int, default=5)
+    parser.add_argument('--seeds', type=int, nargs='+', default=[0, 1, 2])
     seeds = parser.parse_args().seeds
-    if seeds < 2:
-        parser.error('--seeds must be at least 2')
     if not Path('data/digits/clips').is_dir():
         parser.error('run `python tools/make_demo_data.py --only clips` first')
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(seeds):
+        for seed in seeds:
             raw, jpeg = (top1(seed, format, folder) for format in ('raw', 'jpeg'))
             print(f'seed {seed}: raw {raw:.1f}, jpeg {jpeg:.1f}', flush=True)
             results.append((raw, jpeg, jpeg - raw))
     for name, values in zip(('raw', 'jpeg', 'jpeg - raw'), zip(*results)):
-        print(f'{name}: {mean(values):.1f} +- {stdev(values) / seeds**0.5:.1f} (standard error)')
+        print(f'{name}: mean {mean(values):.1f}, from {min(values):.1f} to {max(values):.1f}')
 
 
 if __name__ == '__main__':
