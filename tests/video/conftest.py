@@ -21,6 +21,11 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture
+def cache(tmp_path):
+    return tmp_path / 'cache'
+
+
+@pytest.fixture
 def own_clips(clips, tmp_path):
     """A copy that the test may alter."""
     return shutil.copytree(clips, tmp_path / 'clips')

@@ -28,11 +28,6 @@ from tests.video.processes import CONTEXT, TIMEOUT
 
 
 @pytest.fixture
-def cache(tmp_path):
-    return tmp_path / 'cache'
-
-
-@pytest.fixture
 def config(clips, cache, tmp_path):
     def config(budget, workers=0, **changes):
         settings = dict(

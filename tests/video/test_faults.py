@@ -35,11 +35,6 @@ from tests.video.processes import CONTEXT, TIMEOUT, Run, die_at
 
 
 @pytest.fixture
-def cache(tmp_path):
-    return tmp_path / 'cache'
-
-
-@pytest.fixture
 def run(own_clips, cache, tmp_path):
     def run(budget=50, *hooks, pipeline=TRAIN, **options):
         hooks = [cache_hook(cache, budget), *hooks]

@@ -173,12 +173,12 @@ def test_memory_and_open_files_stay_flat_over_many_videos(clips, tmp_path):
     readings = []
 
     def read(runner):
-        if runner.iter in (29, 149):
+        if runner.iter in (14, 74):
             (worker,) = runner.train_dataloader._iterator._workers
             pages = int(Path(f'/proc/{worker.pid}/statm').read_text().split()[1])
             readings.append((pages * mmap.PAGESIZE, len(os.listdir(f'/proc/{worker.pid}/fd'))))
 
-    dataset = dict(type='RepeatDataset', dataset=video_dataset(clips), times=50)
+    dataset = dict(type='RepeatDataset', dataset=video_dataset(clips), times=25)
     loading = dict(workers=1, persistent_workers=True, batch_size=4, prefetch_factor=1)
     train(
         tmp_path,
@@ -188,8 +188,8 @@ def test_memory_and_open_files_stay_flat_over_many_videos(clips, tmp_path):
         loading=loading,
     )
     (early_bytes, early_files), (late_bytes, late_files) = readings
-    # 480 decodes lie between the readings.
-    assert late_bytes - early_bytes < 20 * 2**20
+    # 240 decodes lie between the readings.
+    assert late_bytes - early_bytes < 10 * 2**20
     assert late_files <= early_files + 8
 
 

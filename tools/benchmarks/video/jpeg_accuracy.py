@@ -1,7 +1,7 @@
 """What format='jpeg' does to the accuracy of the mmaction2 example.
 
     python tools/make_demo_data.py --only clips
-    python tools/benchmarks/video/jpeg_accuracy.py [--seeds 0 1 2]
+    python tools/benchmarks/video/jpeg_accuracy.py [--seeds 0 1]
 
 Both formats train on the same draws in the same order, and both validate on exact frames.
 """
@@ -39,7 +39,7 @@ def top1(seed: int, format: str, folder: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
-    parser.add_argument('--seeds', type=int, nargs='+', default=[0, 1, 2])
+    parser.add_argument('--seeds', type=int, nargs='+', default=[0, 1])
     seeds = parser.parse_args().seeds
     if not Path('data/digits/clips').is_dir():
         parser.error('run `python tools/make_demo_data.py --only clips` first')

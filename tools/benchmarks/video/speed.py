@@ -31,7 +31,7 @@ class Row(NamedTuple):
 ROWS = {
     '256p': Row(256, 3.5, videos=48, epochs=64, stock_epochs=4),
     '720p': Row(720, 3.5, videos=40, epochs=44),
-    'jpeg': Row(256, 0.5, videos=48, epochs=64, stock_epochs=4, format='jpeg'),
+    'jpeg': Row(256, 0.5, videos=48, epochs=48, stock_epochs=4, format='jpeg'),
     'accelerator': Row(720, 4, videos=40, epochs=44, accelerator_ms=50),
     'hit': Row(256, 40, videos=48, epochs=16),
 }
@@ -41,6 +41,12 @@ SHAPES = {
     'slowfast': (1, 3, 32, 224, 224),
 }
 BATCH_SIZE = 8
+# Shorter runs for the costliest pairs, so that none takes more than three minutes.
+SHORTER = {
+    ('256p', 'slowfast'): dict(epochs=48),
+    ('720p', 'slowfast'): dict(videos=32, epochs=40),
+    ('accelerator', 'slowfast'): dict(videos=32, epochs=36),
+}
 
 
 class ConstantDataset(torch.utils.data.Dataset):
@@ -103,19 +109,20 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f'there is no row {unknown.pop()}')
+    chosen = {key: getattr(args, key) for key in ('videos', 'epochs') if getattr(args, key)}
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.rows or ROWS:
             row = ROWS[name]
-            row = row._replace(videos=args.videos or row.videos, epochs=args.epochs or row.epochs)
             own = Path(scratch, f'{row.height}.mp4')
             if args.clips:
                 clips = find_clips(args.clips, row.height)
             else:
                 clips = [own if own.exists() else make_clip(own, row.height)]
             for pipeline in args.pipeline:
+                run = row._replace(**{**SHORTER.get((name, pipeline), {}), **chosen})
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    line = measure(name, row, pipeline, clips, Path(folder))
+                    line = measure(name, run, pipeline, clips, Path(folder))
                 print(f'{name} {pipeline}: {line}', flush=True)
 
 
