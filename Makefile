@@ -32,6 +32,10 @@ bench: env
 	$(RUN) python tools/benchmarks/probe_cost.py
 	$(RUN) python tools/audit_recipes.py
 	$(RUN) python tools/benchmarks/recovery_overhead.py
+	$(RUN) python tools/benchmarks/video/speed.py
+	$(RUN) python tools/benchmarks/video/scale.py
+	$(RUN) python tools/make_demo_data.py
+	$(RUN) python tools/benchmarks/video/jpeg_accuracy.py
 
 env:
 	@$(PYTHON) tools/setup_env.py $(STACK)

@@ -28,6 +28,7 @@ _PACKAGES = {
     'mmseg': 'mmseg.models',
     'mmaction': 'mmaction.models',
     'av': 'av',
+    'xxhash': 'xxhash',
     'decord': 'decord',
     'matplotlib': 'matplotlib',
 }

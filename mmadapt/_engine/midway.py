@@ -91,7 +91,7 @@ def replay_batch_indices(loader: Any, batch_idx: int) -> list[int]:
     batches = getattr(loader, 'batch_sampler', None)
     if batches is None or type(batches) is not BatchSampler:
         return []
-    sampler = batches.sampler
+    sampler: Any = batches.sampler
     if type(sampler) is InfiniteSampler:
         order = sampler._indices_of_rank()
     elif type(sampler) is DefaultSampler:

@@ -248,7 +248,7 @@ def require_libraries() -> None:
     missing = [name for name in ('av', 'xxhash') if importlib.util.find_spec(name) is None]
     if missing:
         raise AdaptError(
-            f'FrameCacheHook needs {" and ".join(missing)}. Run: pip install "mmadapt[video]"'
+            f'FrameCacheHook needs {" and ".join(missing)}. Run: pip install {" ".join(missing)}'
         )
 
 
