@@ -8,8 +8,8 @@ RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 .PHONY: demo test test-gpu lint bench env
 
 demo: env
-	$(RUN) python tools/make_demo_data.py --only images
-	$(RUN) python tools/demo.py
+	@$(RUN) python tools/make_demo_data.py --only images
+	@$(RUN) python tools/demo.py
 
 test: env
 	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' $(PYTEST_ARGS)
@@ -28,7 +28,7 @@ lint: env
 bench: env
 	$(RUN) python tools/benchmarks/peers.py
 	$(RUN) python tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
-	$(RUN) python tools/benchmarks/memory.py
+	$(RUN) OMP_NUM_THREADS=1 python tools/benchmarks/memory.py
 	$(RUN) python tools/benchmarks/probe_cost.py
 	$(RUN) python tools/audit_recipes.py
 	$(RUN) python tools/benchmarks/recovery_overhead.py
