@@ -27,6 +27,12 @@ def isolate_mmengine_globals():
     for manager, instances in before.items():
         manager._instance_dict.clear()
         manager._instance_dict.update(instances)
+    # Each toolbox's visualizer class keeps instances of its own, all under the same name.
+    subclasses = Visualizer.__subclasses__()
+    while subclasses:
+        subclass = subclasses.pop()
+        subclass._instance_dict.clear()
+        subclasses += subclass.__subclasses__()
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,6 @@ _PACKAGES = {
     'mmseg': 'mmseg.models',
     'mmaction': 'mmaction.models',
     'av': 'av',
-    'xxhash': 'xxhash',
     'decord': 'decord',
     'matplotlib': 'matplotlib',
 }

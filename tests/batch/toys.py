@@ -13,6 +13,8 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.nn import functional
 
+from mmadapt._engine.loader import stop_train_workers
+
 HERE = __name__
 MIB = 2**20
 
@@ -193,6 +195,9 @@ class Run:
         self.trace = Trace()
         self.runner.register_hook(self.trace)
         self.runner.train()
+        # Left to the garbage collector, each worker takes five seconds to stop.
+        stop_train_workers(self.runner)
+        self.runner.train_dataloader._iterator = None
 
     @property
     def record(self):
