@@ -140,7 +140,7 @@ class HeaviestBatches:
         return plans
 
     def collate(self, plan: Sequence[Sample]) -> Any:
-        return self._loader.collate_fn([self._shelf.fetch(sample) for sample in plan])
+        return self._shelf.collate(plan, self._loader)
 
     def _load(self, dataset: Any, indices: Sequence[Any]) -> list[Sample]:
         samples = self._shelf.load(dataset, indices, self._loader)

@@ -17,7 +17,7 @@ from mmadapt._batch.meters import Meter
 from mmadapt._batch.options import Options
 from mmadapt._batch.ranks import on_every_rank
 from mmadapt._batch.record import Record
-from mmadapt._batch.samples import Sample, Shelf
+from mmadapt._batch.samples import Shelf
 from mmadapt._batch.trial import BatchMaker, Reading, Sandbox, model_device, sandbox_for
 from mmadapt._core import bounds
 from mmadapt._core.errors import AdaptError
@@ -197,14 +197,11 @@ class Probe:
 
     def _validate_here(self) -> Reading | str:
         loader = self._runner.val_dataloader
-
-        def make(plan: Sequence[Sample]) -> Any:
-            return loader.collate_fn([self._shelf.fetch(sample) for sample in plan])
-
         try:
             plans = largest_validation_batch(loader, self._shelf)
             self._largest = plans[0][0].index
-            return self._sandbox.validate([partial(make, plan) for plan in plans], self._own_limit)
+            batches = [partial(self._shelf.collate, plan, loader) for plan in plans]
+            return self._sandbox.validate(batches, self._own_limit)
         except Exception as error:
             # This trial is advice. It may fail for want of a hook that real validation runs first.
             return repr(error)

@@ -58,6 +58,9 @@ class Shelf:
         self._file.seek(sample.offset)
         return pickle.load(self._file)
 
+    def collate(self, samples: Sequence[Sample], like: DataLoader) -> Any:
+        return like.collate_fn([self.fetch(sample) for sample in samples])
+
 
 @dataclass(frozen=True)
 class _Index:

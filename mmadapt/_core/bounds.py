@@ -54,10 +54,6 @@ def multiple_of(factor: int, reason: str) -> Requirement:
     return Requirement(f'is a multiple of {factor} ({reason})', lambda size: size % factor == 0)
 
 
-def epoch_length(samples: int, batch_size: int, drop_last: bool) -> int:
-    return samples // batch_size if drop_last else -(-samples // batch_size)
-
-
 def sound_epoch_end(
     samples: int, drop_last: bool, configured: int, model_accepts: Callable[[int], bool]
 ) -> Requirement:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -180,15 +180,9 @@ def _adapt_schedule(
     if checkpoint.get('has_optimizer'):
         optim.set_group_settings(runner.optim_wrapper, resumed_settings)
     # Last, as in Runner.resume: a warmup that is at 0 has to put its own LR into the groups.
-    states = _flatten(checkpoint.get('param_schedulers'))
-    for scheduler, state in zip(_flatten(runner.param_schedulers), states):
+    states = optim.flat_schedulers(checkpoint.get('param_schedulers'))
+    for scheduler, state in zip(optim.flat_schedulers(runner.param_schedulers), states):
         scheduler.load_state_dict(state)
-
-
-def _flatten(schedulers: Any) -> Sequence[Any]:
-    if isinstance(schedulers, Mapping):
-        return [item for name in sorted(schedulers) for item in schedulers[name]]
-    return schedulers or []
 
 
 def _adapt_hooks(runner: Any, recipe: Mapping[str, Any], rescaled: Rescaled) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from mmadapt._engine.config import class_names
 from mmadapt._engine.rng import preserve_rng
 
 
@@ -68,5 +69,5 @@ class _Uncopied:
 
 def is_endless(loader: DataLoader) -> bool:
     """Whether the sampler never stops, so that there is no last, smaller batch."""
-    names = {base.__name__ for base in type(index_sampler(loader)).__mro__}
+    names = set(class_names(type(index_sampler(loader))))
     return bool(names & {'InfiniteSampler', 'MultiSourceSampler'})

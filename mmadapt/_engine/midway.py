@@ -12,15 +12,8 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.hooks import EMAHook
 from torch.utils.data import BatchSampler
 
-from mmadapt._engine.optim import groups_of
+from mmadapt._engine.optim import flat_schedulers, group_settings, groups_of
 from mmadapt._engine.steps import iteration_counts, set_iteration_counts
-
-
-def _schedulers(runner: Any) -> list[Any]:
-    schedulers = runner.param_schedulers or []
-    if isinstance(schedulers, dict):
-        return [scheduler for group in schedulers.values() for scheduler in group]
-    return schedulers
 
 
 class SchedulePosition:
@@ -28,15 +21,18 @@ class SchedulePosition:
 
     def __init__(self, runner: Any) -> None:
         self.iter = runner.iter
-        self._states = [copy.deepcopy(scheduler.state_dict()) for scheduler in _schedulers(runner)]
+        self._states = [
+            copy.deepcopy(scheduler.state_dict())
+            for scheduler in flat_schedulers(runner.param_schedulers)
+        ]
         self._settings = [
-            {key: copy.copy(value) for key, value in group.items() if key != 'params'}
-            for group in groups_of(runner.optim_wrapper)
+            {key: copy.copy(value) for key, value in settings.items()}
+            for settings in group_settings(runner.optim_wrapper)
         ]
 
     def apply(self, runner: Any) -> None:
         runner.train_loop._iter = self.iter
-        for scheduler, state in zip(_schedulers(runner), self._states):
+        for scheduler, state in zip(flat_schedulers(runner.param_schedulers), self._states):
             scheduler.load_state_dict(copy.deepcopy(state))
         for group, settings in zip(groups_of(runner.optim_wrapper), self._settings):
             group.update(settings)
@@ -75,7 +71,7 @@ def skip_first_batches(runner: Any, count: int) -> None:
         loop._iter += 1
         counts = iteration_counts(runner.optim_wrapper)
         set_iteration_counts(runner.optim_wrapper, [done + 1 for done in counts])
-        for scheduler in _schedulers(runner):
+        for scheduler in flat_schedulers(runner.param_schedulers):
             if not scheduler.by_epoch:
                 scheduler.step()
         if batch_idx + 1 == count:

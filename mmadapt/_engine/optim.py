@@ -24,6 +24,13 @@ def groups_of(optim_wrapper: Any) -> list[dict[str, Any]]:
     return [group for wrapper in wrappers_of(optim_wrapper) for group in wrapper.param_groups]
 
 
+def flat_schedulers(schedulers: Any) -> list[Any]:
+    """Schedulers or their saved states in one list, also where each optimizer has its own."""
+    if isinstance(schedulers, Mapping):
+        return [item for name in sorted(schedulers) for item in schedulers[name]]
+    return schedulers or []
+
+
 def accumulation_of(optim_wrapper: Any) -> int:
     return max(wrapper._accumulative_counts for wrapper in wrappers_of(optim_wrapper))
 
