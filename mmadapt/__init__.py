@@ -4,8 +4,8 @@ Importing this package registers its hooks and schedulers, and patches nothing.
 """
 
 from mmadapt._batch.hook import AutoBatchSizeHook
-from mmadapt._batch.recovery.hook import OOMRecoveryHook
-from mmadapt._schedulers import WarmupCosineLR, WarmupExponentialLR
+from mmadapt._recovery.hook import OOMRecoveryHook
+from mmadapt._schedulers.warmup import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._video.hook import FrameCacheHook
 
 __version__ = '0.1.0'

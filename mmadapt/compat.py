@@ -38,7 +38,7 @@ def _accept_mmcv_2_2() -> bool:
     """
     if package_folder('mmcv') is None or not any(map(package_folder, _CAPPED_TOOLBOXES)):
         return False
-    # Reading mmcv/version.py alone spares everyone the import of mmcv and OpenCV.
+    # Measurement mmcv/version.py alone spares everyone the import of mmcv and OpenCV.
     spec = importlib.machinery.PathFinder.find_spec('version', [package_folder('mmcv') or ''])
     if spec is None or spec.loader is None:
         return False

@@ -17,16 +17,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from mmadapt._batch.samples import Sample, Shelf
-from mmadapt._engine.config import class_names
-from mmadapt._engine.datasets import (
+from mmadapt._batch.samples import Sample, SampleFile
+from mmadapt._engine.annotations import (
     HEIGHT,
     INSTANCES,
     WIDTH,
     scan_annotations,
-    scratch_copy,
-    switched_copies,
 )
+from mmadapt._engine.config import class_names
+from mmadapt._engine.datasets import scratch_copy, switched_copies
 from mmadapt._engine.largest_scale import pin_transforms
 from mmadapt._engine.loader import index_sampler, is_endless
 
@@ -91,13 +90,13 @@ class HeaviestBatches:
         loader: A spare loader over the run's data set, whose sampler may be used up.
         hooks: The Runner's hooks, some of which switch to another pipeline later.
         run_samples: The samples that all ranks will read in the whole run.
-        shelf: Where the loaded samples are kept.
+        sample_file: Where the loaded samples are kept.
     """
 
     def __init__(
-        self, loader: DataLoader, hooks: list[Any], run_samples: int, shelf: Shelf
+        self, loader: DataLoader, hooks: list[Any], run_samples: int, sample_file: SampleFile
     ) -> None:
-        self._loader, self._run_samples, self._shelf = loader, run_samples, shelf
+        self._loader, self._run_samples, self._samples = loader, run_samples, sample_file
         self._loaded: list[Sample] = []
         sampler = index_sampler(loader)
         self._source_shares = getattr(sampler, 'num_per_source', [1])
@@ -129,21 +128,21 @@ class HeaviestBatches:
         """Whether samples differ in shape or in instances, and so steps in what they allocate."""
         return len({(each.height, each.width, each.instances) for each in self._loaded}) > 1
 
-    def plans(self, size: int) -> list[list[Sample]]:
+    def batches(self, size: int) -> list[list[Sample]]:
         """The batches to try at one size. There are several where no one batch is the heaviest."""
-        plans = []
+        batches = []
         for pools in self._variants:
             counts = [max(size * n // sum(self._source_shares), 1) for n in self._source_shares]
             choices = [pool.compose(n, self._run_samples / size) for pool, n in zip(pools, counts)]
             for turn in range(max(map(len, choices))):
-                plans.append([s for batches in choices for s in batches[turn % len(batches)]])
-        return plans
+                batches.append([s for own in choices for s in own[turn % len(own)]])
+        return batches
 
-    def collate(self, plan: Sequence[Sample]) -> Any:
-        return self._shelf.collate(plan, self._loader)
+    def collate(self, batch: Sequence[Sample]) -> Any:
+        return self._samples.collate(batch, self._loader)
 
     def _load(self, dataset: Any, indices: Sequence[Any]) -> list[Sample]:
-        samples = self._shelf.load(dataset, indices, self._loader)
+        samples = self._samples.load(dataset, indices, self._loader)
         self._loaded += samples
         return samples
 
@@ -223,12 +222,12 @@ def _batchable_parts(loader: DataLoader, table: np.ndarray) -> list[list[np.ndar
     return [group for group in groups if all(len(part) for part in group)] or [sources]
 
 
-def largest_validation_batch(loader: DataLoader, shelf: Shelf) -> list[list[Sample]]:
+def largest_validation_batch(loader: DataLoader, sample_file: SampleFile) -> list[list[Sample]]:
     """Batches of the validation samples that are largest before the pipeline, and after it."""
     dataset: Any = loader.dataset
     table = scan_annotations(dataset, read_headers=True)
     indices = _largest_annotated(table, np.arange(len(table))) or [0]
-    samples = shelf.load(scratch_copy(dataset), indices, loader)
+    samples = sample_file.load(scratch_copy(dataset), indices, loader)
     size = min(getattr(loader.batch_sampler, 'batch_size', 1), len(dataset))
     largest = dict.fromkeys([samples[0], max(samples, key=lambda s: s.height * s.width)])
     padded = list(dict.fromkeys([*largest, *_extremes(samples)]))

@@ -12,21 +12,23 @@ import torch
 from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 
-from mmadapt._batch import host, report, resume
-from mmadapt._batch.guard import trim_heap
-from mmadapt._batch.meters import CpuMeter, meter_for
+from mmadapt._batch import report, resume
+from mmadapt._batch.decision import META_KEY, Choice, Decision
+from mmadapt._batch.largest_batch import choose_largest_batch
 from mmadapt._batch.options import Options
 from mmadapt._batch.plot import plot_trials
-from mmadapt._batch.probe import Probe
-from mmadapt._batch.record import META_KEY, Record
-from mmadapt._batch.trial import model_device
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import adapt
 from mmadapt._engine.config import publish_config
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.view import RunnerView
+from mmadapt._memory import host
+from mmadapt._memory.limit import trim_heap
+from mmadapt._memory.meters import CpuMeter, meter_for
 
 # On the CPU, malloc keeps freed memory in pieces that a step of another shape cannot use, and a run
 # would creep past its limit. The heap is trimmed when it holds this share of the ceiling.
@@ -84,53 +86,54 @@ class AutoBatchSizeHook(Hook):
             base_batch_size=base_batch_size,
         )
         self._checkpoint: dict[str, Any] | None = None
-        self._record: Record | None = None
-        self._samples_per_second: float | None = None
-        self._batches_vary = True
+        self._decision: Decision | None = None
+        self.choice: Choice | None = None
         self._trim_above_bytes: float | None = None
 
-    def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._checkpoint = adapt.resumed_state(checkpoint)
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         # load_from without resume is a new run.
-        if checkpoint is not None and not adapt.is_resumed(runner):
+        if checkpoint is not None and not RunnerView(runner).is_resumed:
             checkpoint = None
         decided = checkpoint is not None and META_KEY in checkpoint['meta']
-        if self._record is not None or (self._options.mode == 'none' and not decided):
+        if self._decision is not None or (self._options.mode == 'none' and not decided):
             return
-        if sum(isinstance(hook, AutoBatchSizeHook) for hook in runner.hooks) > 1:
+        if len(RunnerView(runner).hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
         adapt.check_runner(runner)
         with preserve_rng():
             self._adapt(runner, checkpoint)
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._trim_above_bytes and host.resident_bytes() > self._trim_above_bytes:
             trim_heap()
 
-    def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
-        if self._record is not None:
-            checkpoint['meta'][META_KEY] = self._record.to_plain()
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        if self._decision is not None:
+            checkpoint['meta'][META_KEY] = self._decision.to_plain()
 
-    def _adapt(self, runner: Any, checkpoint: dict[str, Any] | None) -> None:
+    def _adapt(self, runner: Runner, checkpoint: dict[str, Any] | None) -> None:
         if checkpoint is not None and (stored := checkpoint['meta'].get(META_KEY)):
-            self._apply(runner, *resume.follow_record(runner, stored), checkpoint)
+            self._apply(runner, *resume.follow_decision(runner, stored), checkpoint)
         elif checkpoint is not None:
             text, mode = checkpoint['meta'].get('cfg', ''), self._options.mode
             self._apply(runner, *resume.follow_plain_checkpoint(runner, text, mode), checkpoint)
-        elif record := self._probe(runner):
-            rescaled = adapt.rescale_run(runner, record.batch_size, record.scale, record.lr_factor)
-            self._apply(runner, record, rescaled, None)
+        elif decision := self._probe(runner):
+            rescaled = adapt.rescale_run(
+                runner, decision.batch_size, decision.scale, decision.lr_factor
+            )
+            self._apply(runner, decision, rescaled, None)
 
-    def _probe(self, runner: Any) -> Record | None:
+    def _probe(self, runner: Runner) -> Decision | None:
         if self._options.base_batch_size and (runner.auto_scale_lr or {}).get('enable'):
             raise AdaptError(
                 f'base_batch_size={self._options.base_batch_size} and auto_scale_lr would both '
                 'scale the LR from a base batch. Remove one of them.'
             )
-        device = model_device(runner)
+        device = RunnerView(runner).device
         meter = meter_for(device)
         if not all(all_gather_object(meter is not None)) or meter is None:
             runner.logger.warning(
@@ -141,41 +144,43 @@ class AutoBatchSizeHook(Hook):
         adapt.check_optimizers(runner)
         with suppress(ImportError):
             import_module('matplotlib.figure')  # now, so that the trials count its memory
-        probe = Probe(runner, meter, self._options)
-        record = probe.run()
-        self._samples_per_second = probe.samples_per_second(record.batch_size)
-        self._batches_vary = probe.batches_vary
-        return record
+        self.choice = choose_largest_batch(RunnerView(runner), meter, self._options)
+        return self.choice.decision
 
     def _apply(
-        self, runner: Any, record: Record, rescaled: Rescaled, checkpoint: dict[str, Any] | None
+        self,
+        runner: Runner,
+        decision: Decision,
+        rescaled: Rescaled,
+        checkpoint: dict[str, Any] | None,
     ) -> None:
         adapt.adapt_runner(runner, rescaled, checkpoint)
         config_text = publish_config(runner, rescaled.config)
-        record.changes = record.changes or [
+        decision.changes = decision.changes or [
             {'setting': change.setting, 'old': change.old, 'new': change.new}
             for change in rescaled.changes
         ]
-        self._record = record
-        if record.ceiling_bytes and isinstance(meter_for(model_device(runner)), CpuMeter):
-            share = _HEAP_SHARE_OF_VARYING_STEPS if self._batches_vary else 1
-            self._trim_above_bytes = share * record.ceiling_bytes
+        self._decision = decision
+        if decision.ceiling_bytes and isinstance(meter_for(RunnerView(runner).device), CpuMeter):
+            vary = self.choice is None or self.choice.batches_vary
+            share = _HEAP_SHARE_OF_VARYING_STEPS if vary else 1
+            self._trim_above_bytes = share * decision.ceiling_bytes
         if checkpoint is None:
             optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
             uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
-            report.log_decision(runner.logger, record, uses_sgd, self._options.lr_scaling)
+            report.log_decision(runner.logger, decision, uses_sgd, self._options.lr_scaling)
         for warning in rescaled.warnings:
             runner.logger.warning(warning)
         if is_main_process():
-            _write_files(runner, record, config_text)
+            _write_files(runner, decision, config_text)
 
 
-def _write_files(runner: Any, record: Record, config_text: str) -> None:
+def _write_files(runner: Runner, decision: Decision, config_text: str) -> None:
     folder = Path(runner.work_dir)
     (folder / 'adapted_config.py').write_text(config_text, encoding='utf-8')
-    (folder / 'auto_batch_size.json').write_text(json.dumps(record.to_plain(), indent=2) + '\n')
-    if record.trials:
+    (folder / 'auto_batch_size.json').write_text(json.dumps(decision.to_plain(), indent=2) + '\n')
+    if decision.trials:
         try:
-            plot_trials(record, folder / 'auto_batch_size.png')
+            plot_trials(decision, folder / 'auto_batch_size.png')
         except ImportError as error:
             runner.logger.warning(f'auto_batch_size.png needs matplotlib: {error}')

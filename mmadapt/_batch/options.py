@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.scaling import LR_EXPONENTS
 from mmadapt._core.sizes import is_unset, parse_bytes
 
@@ -25,7 +26,7 @@ class Options:
 
     @classmethod
     def parse(cls, **typed: Any) -> Options:
-        """Raise a ValueError that names the first bad option, its value and what is allowed."""
+        """Raise an AdaptError that names the first bad option, its value and what is allowed."""
 
         def optional(name: str, read: Any) -> Any:
             return None if is_unset(typed[name]) else read(typed[name], name)
@@ -43,7 +44,7 @@ class Options:
         )
         smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
         if options.max_batch_size is not None and options.max_batch_size < smallest:
-            raise ValueError(
+            raise AdaptError(
                 f'max_batch_size={typed["max_batch_size"]!r} must be at least {smallest}, given '
                 f'min_batch_size={options.min_batch_size} and multiple_of={options.multiple_of}.'
             )
@@ -53,7 +54,7 @@ class Options:
 def _choice(value: Any, name: str, allowed: Collection[str]) -> str:
     word = 'none' if is_unset(value) else str(value).strip().lower()
     if word not in allowed:
-        raise ValueError(f'{name}={value!r} must be one of {", ".join(map(repr, allowed))}.')
+        raise AdaptError(f'{name}={value!r} must be one of {", ".join(map(repr, allowed))}.')
     return word
 
 
@@ -68,19 +69,19 @@ def _number(value: Any) -> float:
 def _whole_number(value: Any, name: str) -> int:
     number = _number(value)
     if not (number >= 1 and number.is_integer()):
-        raise ValueError(f'{name}={value!r} must be a whole number of at least 1, or None.')
+        raise AdaptError(f'{name}={value!r} must be a whole number of at least 1, or None.')
     return int(number)
 
 
 def _fraction(value: Any, name: str) -> float:
     number = _number(value)
     if not 0 < number <= 1:
-        raise ValueError(f'{name}={value!r} must be above 0 and at most 1, such as 0.9.')
+        raise AdaptError(f'{name}={value!r} must be above 0 and at most 1, such as 0.9.')
     return number
 
 
 def _scale(value: Any, name: str) -> float | None:
     number = _number(value)
     if not number >= 1:
-        raise ValueError(f'{name}={value!r} must be a number of at least 1, or None for no limit.')
+        raise AdaptError(f'{name}={value!r} must be a number of at least 1, or None for no limit.')
     return None if number == float('inf') else number

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mmadapt._batch.record import Record
+from mmadapt._batch.decision import Decision
 
 _GIB = 2**30
 
 
-def plot_trials(record: Record, path: Path) -> None:
+def plot_trials(decision: Decision, path: Path) -> None:
     """Memory against batch size: the trials, their fitted line, the ceiling and the choice."""
     # Not pyplot, which would pick a backend for the whole process.
     from matplotlib.figure import Figure
@@ -19,9 +19,11 @@ def plot_trials(record: Record, path: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), dpi=110, layout='tight')
     axes = figure.subplots()
-    limit, ceiling = (record.memory_limit_bytes or 0) / _GIB, (record.ceiling_bytes or 0) / _GIB
-    measured = [(t.batch_size, t.peak_bytes / _GIB, t.fits) for t in record.trials if t.peak_bytes]
-    right = 1.1 * max(trial.batch_size for trial in record.trials)
+    limit, ceiling = (decision.memory_limit_bytes or 0) / _GIB, (decision.ceiling_bytes or 0) / _GIB
+    measured = [
+        (t.batch_size, t.peak_bytes / _GIB, t.fits) for t in decision.trials if t.peak_bytes
+    ]
+    right = 1.1 * max(trial.batch_size for trial in decision.trials)
     if len(measured) > 1:
         sizes, peaks, _ = zip(*measured)
         line = np.polynomial.Polynomial.fit(sizes, peaks, 1)
@@ -38,20 +40,22 @@ def plot_trials(record: Record, path: Path) -> None:
             'could not run',
             'x',
             'tab:red',
-            [(t.batch_size, limit) for t in record.trials if not t.peak_bytes],
+            [(t.batch_size, limit) for t in decision.trials if not t.peak_bytes],
         ),
     )
     for label, marker, color, points in groups:
         if points:
             axes.plot(*zip(*points), marker, color=color, label=label)
     axes.axhline(ceiling, color='tab:red', ls='--', lw=1, label=f'ceiling, {ceiling:.2f} GiB')
-    axes.axvline(record.batch_size, color='tab:green', lw=1, label=f'chosen, {record.batch_size}')
+    axes.axvline(
+        decision.batch_size, color='tab:green', lw=1, label=f'chosen, {decision.batch_size}'
+    )
     axes.set(xlabel='batch size per rank', ylabel='peak memory (GiB)', xlim=(0, right))
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title(
-        f'Batch size {record.configured_batch_size} \N{RIGHTWARDS ARROW} {record.batch_size}, '
-        f'limited by {record.limited_by}'
+        f'Batch size {decision.configured_batch_size} \N{RIGHTWARDS ARROW} {decision.batch_size}, '
+        f'limited by {decision.limited_by}'
     )
     axes.legend(loc='best')
     figure.savefig(path)

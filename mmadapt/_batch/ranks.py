@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from mmengine.dist import all_gather_object, get_rank, get_world_size
+
+from mmadapt import _torch
+from mmadapt._engine.patch import Patch
 
 T = TypeVar('T')
 
@@ -89,9 +92,9 @@ _EMULATIONS: dict[str, Callable[..., None]] = {
     'allreduce_coalesced': _all_reduce,
     'allgather': _all_gather,
     'gather': _all_gather,
-    '_allgather_base': _all_gather_into,
+    _torch.ALL_GATHER_INTO: _all_gather_into,
     'reduce_scatter': _reduce_scatter,
-    '_reduce_scatter_base': _reduce_scatter_from,
+    _torch.REDUCE_SCATTER_FROM: _reduce_scatter_from,
     'alltoall': _all_to_all,
     'alltoall_base': _all_to_all_single,
     'barrier': _keep_local_values,
@@ -118,11 +121,7 @@ def _local_collectives() -> Iterator[None]:
         return method
 
     group_class = torch.distributed.ProcessGroup
-    originals = {name: vars(group_class)[name] for name in _EMULATIONS if name in vars(group_class)}
-    try:
-        for name in originals:
-            setattr(group_class, name, as_method(_EMULATIONS[name]))
+    with ExitStack() as stack:
+        for name in _EMULATIONS.keys() & vars(group_class).keys():
+            stack.enter_context(Patch(group_class, name, as_method(_EMULATIONS[name])))
         yield
-    finally:
-        for name, original in originals.items():
-            setattr(group_class, name, original)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from logging import Logger
 from typing import Any
 
-from mmadapt._batch.meters import Meter
+from mmadapt._batch.decision import Decision
 from mmadapt._batch.options import Options
-from mmadapt._batch.record import Record
 from mmadapt._core.search import Trial
 from mmadapt._core.sizes import format_bytes
+from mmadapt._memory.meters import Meter
 
 _HOW_TO_LIFT = {
     'memory': 'raise memory_limit or memory_fraction, or train with AMP',
@@ -59,17 +59,17 @@ def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, in
         )
 
 
-def log_decision(logger: Logger, record: Record, uses_sgd: bool, lr_scaling: str) -> None:
-    old, new = record.configured_batch_size, record.batch_size
+def log_decision(logger: Logger, decision: Decision, uses_sgd: bool, lr_scaling: str) -> None:
+    old, new = decision.configured_batch_size, decision.batch_size
     lines = [f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}']
-    lines[0] += f' (k = {record.scale:.4g}, LR x {record.lr_factor:.4g})'
+    lines[0] += f' (k = {decision.scale:.4g}, LR x {decision.lr_factor:.4g})'
     lines += [
         f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
-        for change in record.changes
+        for change in decision.changes
     ]
-    if record.limited_by in _HOW_TO_LIFT:
-        lines.append(f'Limited by {record.limited_by}: {_HOW_TO_LIFT[record.limited_by]}.')
-    if uses_sgd and record.scale >= 4 and lr_scaling == 'sqrt':
+    if decision.limited_by in _HOW_TO_LIFT:
+        lines.append(f'Limited by {decision.limited_by}: {_HOW_TO_LIFT[decision.limited_by]}.')
+    if uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt':
         lines.append(
             "With SGD and k >= 4, lr_scaling='linear' may keep more accuracy. From about k = 8 "
             'it can also diverge.'

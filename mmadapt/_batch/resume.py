@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from mmengine.dist import get_world_size
+from mmengine.runner import Runner
 
-from mmadapt._batch.record import Record
+from mmadapt._batch.decision import Decision
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size, parse_dumped_config, setting_of
 from mmadapt._core.rescale import Rescaled
@@ -18,35 +19,38 @@ from mmadapt._engine.adapt import rescale_run
 from mmadapt._engine.config import read_recipe
 
 
-def follow_record(runner: Any, stored: Mapping[str, Any]) -> tuple[Record, Rescaled]:
+def follow_decision(runner: Runner, stored: Mapping[str, Any]) -> tuple[Decision, Rescaled]:
     """Repeat the checkpoint's decision, with the same global batch."""
-    record = Record.from_plain(stored)
-    world, global_batch = get_world_size(), record.batch_size * record.world_size
+    decision = Decision.from_plain(stored)
+    world, global_batch = get_world_size(), decision.batch_size * decision.world_size
     if global_batch % world:
         raise AdaptError(
-            f'The checkpoint trained on a global batch of {global_batch} ({record.batch_size} on '
-            f'each of {record.world_size} ranks), which {world} ranks cannot share equally. Resume '
-            f'on a number of ranks that divides {global_batch}, or start a new run with load_from.'
+            f'The checkpoint trained on a global batch of {global_batch} ({decision.batch_size} on '
+            f'each of {decision.world_size} ranks), which {world} ranks cannot share equally. '
+            f'Resume on a number of ranks that divides {global_batch}, or start a new run with '
+            'load_from.'
         )
-    record = replace(record, batch_size=global_batch // world, world_size=world)
+    decision = replace(decision, batch_size=global_batch // world, world_size=world)
     runner.logger.info(
-        f'AutoBatchSizeHook resumes at batch size {record.batch_size}, as the checkpoint decided.'
+        f'AutoBatchSizeHook resumes at batch size {decision.batch_size}, as the checkpoint decided.'
     )
-    if _is_adapted(read_recipe(runner.cfg), record):
-        return record, rescale_run(runner, record.batch_size, 1.0, 1.0)
-    return record, rescale_run(runner, record.batch_size, record.scale, record.lr_factor)
+    if _is_adapted(read_recipe(runner.cfg), decision):
+        return decision, rescale_run(runner, decision.batch_size, 1.0, 1.0)
+    return decision, rescale_run(runner, decision.batch_size, decision.scale, decision.lr_factor)
 
 
-def _is_adapted(recipe: Mapping[str, Any], record: Record) -> bool:
+def _is_adapted(recipe: Mapping[str, Any], decision: Decision) -> bool:
     """Whether the run resumes from adapted_config.py, or from the config that it dumped."""
     votes = 0
-    for change in record.changes:
+    for change in decision.changes:
         value = setting_of(recipe, change['setting'], change['old'])
         votes += (value == change['new']) - (value == change['old'])
     return votes > 0
 
 
-def follow_plain_checkpoint(runner: Any, config_text: str, mode: str) -> tuple[Record, Rescaled]:
+def follow_plain_checkpoint(
+    runner: Runner, config_text: str, mode: str
+) -> tuple[Decision, Rescaled]:
     """Go on at the batch size of a checkpoint that was made without the hook."""
     configured = size = configured_batch_size(read_recipe(runner.cfg))
     saved = parse_dumped_config(config_text)
@@ -71,7 +75,7 @@ def follow_plain_checkpoint(runner: Any, config_text: str, mode: str) -> tuple[R
                 f'they are. Check that its lengths in iterations are meant for {size}.'
             )
     scaler = rescaled.scaler
-    record = Record(
+    decision = Decision(
         mode, configured, size, scaler.scale, scaler.lr_factor, None, 'checkpoint', get_world_size()
     )
-    return record, rescaled
+    return decision, rescaled

@@ -13,10 +13,12 @@ import torch
 from mmengine.structures import BaseDataElement, InstanceData
 from torch.utils.data import DataLoader
 
+from mmadapt import _torch
+
 
 @dataclass(frozen=True)
 class Sample:
-    """The measures of one output of a pipeline, and where its data waits on the shelf."""
+    """The measures of one output of a pipeline, and where its data waits in the file."""
 
     index: Any
     height: int
@@ -27,8 +29,8 @@ class Sample:
     offset: int = 0
 
 
-class Shelf:
-    """Keeps samples in a file: off the memory reading, and fresh for each step."""
+class SampleFile:
+    """Keeps samples in a file: off the memory measurement, and fresh for each step."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -83,7 +85,7 @@ class _Measured:
 class _SamplePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # A view pickles all of its storage, which may be a whole in-memory data set.
-        if type(value) is torch.Tensor and value._base is not None:
+        if type(value) is torch.Tensor and _torch.is_view(value):
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 

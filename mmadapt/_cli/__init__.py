@@ -3,9 +3,8 @@
 A module in this package is a command if it has ``add_parser(subparsers)``, which adds its parser
 and sets ``run`` as a default. ``run(args)`` returns an exit status, or None for success.
 
-To report a user's mistake, raise ``mmadapt._core.errors.AdaptError``, or a plain ``ValueError``
-from anywhere in mmadapt. The user sees its message on one line, and the exit status is 1. Bugs
-keep their traceback; ``mistakes.py`` tells the two apart.
+To report a user's mistake, raise ``AdaptError`` where it is found. The user sees its message on one
+line, and the exit status is 1. Any other error keeps its traceback.
 """
 
 from __future__ import annotations

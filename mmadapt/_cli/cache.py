@@ -10,12 +10,12 @@ from typing import Any
 from mmadapt._cli.config import add_config_arguments, load_config
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import format_bytes
-from mmadapt._video import layout
-from mmadapt._video.filler import Filler, Outcome
-from mmadapt._video.foresight import build_filler
+from mmadapt._video.fill.filler import Filler, Outcome
+from mmadapt._video.fill.from_config import build_filler
 from mmadapt._video.inventory import inventory
-from mmadapt._video.store import Store
-from mmadapt._video.tally import describe
+from mmadapt._video.loading.statistics import describe
+from mmadapt._video.storage import layout
+from mmadapt._video.storage.folder import FolderStore
 
 _ENDINGS = {
     Outcome.FULL: 'The folder is full.',
@@ -47,13 +47,13 @@ def fill(args: argparse.Namespace) -> None:
     num_workers = (cfg.get('train_dataloader') or {}).get('num_workers', 0)
     filler = build_filler(cfg, num_workers)
     budget = filler.budget
-    print(f'Filling {budget.store.root}/{budget.job.view} for the seed {budget.job.seed}.')
+    print(f'Filling {budget.store.root}/{budget.job.namespace} for the seed {budget.job.seed}.')
     ending = _run_with_progress(filler, num_workers)
     budget.refresh(now=True)
     if budget.fault:
         raise AdaptError(f'Cannot write to {budget.store.root}: {budget.fault}')
     print(ending)
-    _print_views(inventory(budget.store))
+    _print_namespaces(inventory(budget.store))
 
 
 def _run_with_progress(filler: Filler, num_workers: int) -> str:
@@ -69,10 +69,10 @@ def _run_with_progress(filler: Filler, num_workers: int) -> str:
             if outcome in _ENDINGS:
                 return _ENDINGS[outcome]
             if task.for_val and filler.val:
-                name, done = 'Validation', (task.visit.sample + 1) / filler.val.view.size
+                name, done = 'Validation', (task.key.sample + 1) / filler.val.namespace.size
             else:
-                name = f'Epoch {task.visit.epoch + 1}/{job.end_epoch}'
-                done = task.deadline % 1 + 1 / filler.train.view.size
+                name = f'Epoch {task.key.epoch + 1}/{job.end_epoch}'
+                done = task.deadline % 1 + 1 / filler.train.namespace.size
             display.update(bar, description=name, completed=done, total=1)
             if display.get_time() - shown_at > 0.1:
                 shown_at = display.get_time()
@@ -87,7 +87,7 @@ def info(args: argparse.Namespace) -> None:
         print(json.dumps(found, indent=2))
         return
     print(f'{found["folder"]}: {describe(found, found["used_bytes"], found["max_size_bytes"])}')
-    _print_views(found)
+    _print_namespaces(found)
     for run in found['runs']:
         print(
             f'  {run["work_dir"]} ({run["state"]}, seed {run["seed"]}): '
@@ -105,18 +105,21 @@ def clear(args: argparse.Namespace) -> None:
     print(f'Freed {format_bytes(freed)} in {os.path.dirname(store.root)}.')
 
 
-def _open(name: str) -> Store:
+def _open(name: str) -> FolderStore:
     folder = os.path.abspath(os.path.expanduser(name))
     if not os.path.isdir(folder):
         raise AdaptError(f'There is no folder {name}.')
     # The log names the inner folder, so people will paste that too.
-    inner = os.path.basename(folder) == layout.ROOT_NAME and not os.path.isdir(Store(folder).root)
-    return Store(os.path.dirname(folder) if inner else folder)
+    inner = os.path.basename(folder) == layout.ROOT_NAME and not os.path.isdir(
+        FolderStore(folder).root
+    )
+    return FolderStore(os.path.dirname(folder) if inner else folder)
 
 
-def _print_views(found: dict[str, Any]) -> None:
-    for view in found['views']:
-        line = f'  {view["name"]}: {view["records"]} records, {format_bytes(view["bytes"])}'
-        if view['epochs'] and view['name'].startswith('train'):
-            line += f', for epochs {view["epochs"][0] + 1} to {view["epochs"][-1] + 1}'
+def _print_namespaces(found: dict[str, Any]) -> None:
+    for namespace in found['views']:
+        size = format_bytes(namespace['bytes'])
+        line = f'  {namespace["name"]}: {namespace["records"]} records, {size}'
+        if namespace['epochs'] and namespace['name'].startswith('train'):
+            line += f', for epochs {namespace["epochs"][0] + 1} to {namespace["epochs"][-1] + 1}'
         print(line)

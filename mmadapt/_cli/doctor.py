@@ -12,9 +12,9 @@ import torch
 from mmengine.device import get_device
 
 from mmadapt import compat
-from mmadapt._batch.meters import meter_for
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.repairs import package_folder
+from mmadapt._memory.meters import meter_for
 
 # Each is really imported, down to the part that tends to break.
 _PACKAGES = {

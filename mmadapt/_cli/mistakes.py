@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-from types import TracebackType
-
 from mmadapt._core.errors import AdaptError
 
 _PATH_ERRORS = (
@@ -27,20 +24,11 @@ def describe_mistake(error: Exception) -> str | None:
         return f'{error.filename}: {error.strerror}'
     if isinstance(error, (AdaptError, *_PATH_ERRORS)):
         return _one_line(str(error))
-    if isinstance(error, ValueError) and module.startswith('mmadapt.') and _is_raise(origin):
-        return _one_line(str(error))
     if isinstance(error, (KeyError, TypeError)) and module == 'mmengine.registry.build_functions':
         # An unknown type, or arguments that do not match its signature: no constructor has run.
         cause = str(error.args[0]).partition(' Please check whether')[0]
         return _one_line(f'The config cannot be built: {cause}')
     return None
-
-
-def _is_raise(origin: TracebackType | None) -> bool:
-    """Whether the error comes from a ``raise``, unlike that of a failed ``int()`` or unpacking."""
-    if origin is None:
-        return False
-    return dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == 'RAISE_VARARGS'
 
 
 def _one_line(message: str) -> str:

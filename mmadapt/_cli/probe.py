@@ -12,15 +12,17 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmadapt import AutoBatchSizeHook
+from mmadapt import AutoBatchSizeHook, FrameCacheHook
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._cli.train import batch_size_hooks, set_hook_mode
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import is_unset
 from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.loader import rebuild_loader, stop_train_workers
+from mmadapt._engine.view import RunnerView
 
 _LOADER_ROUNDS = 6
 _LOADER_SECONDS = 15
@@ -46,7 +48,7 @@ class _Decided(Exception):
 class _StopBeforeTraining(Hook):
     priority = 'LOWEST'
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         raise _Decided
 
 
@@ -82,18 +84,18 @@ def _probe(cfg: Config) -> dict[str, Any]:
     runner.register_hook(_StopBeforeTraining())
     with suppress(_Decided):
         runner.train()
-    hook = next(hook for hook in runner.hooks if isinstance(hook, AutoBatchSizeHook))
-    record, device_speed = hook._record, hook._samples_per_second
-    if record is None or device_speed is None:
+    choice = RunnerView(runner).hooks(AutoBatchSizeHook)[0].choice
+    if choice is None:
         raise AdaptError('Memory cannot be measured here. It needs CUDA, or the CPU under Linux.')
 
+    decision, device_speed = choice.decision, choice.samples_per_second
     stop_train_workers(runner)
     spec = buildable_recipe(runner.cfg)['train_dataloader']
     loader = rebuild_loader(runner, spec, runner.train_dataloader)
-    loader_speed = record.batch_size * _batches_per_second(loader)
+    loader_speed = decision.batch_size * _batches_per_second(loader)
     starved = loader_speed < device_speed
     return {
-        **record.to_plain(),
+        **decision.to_plain(),
         'adapted_config': os.path.join(runner.work_dir, 'adapted_config.py'),
         'device_samples_per_second': device_speed,
         'loader_samples_per_second': loader_speed,
@@ -116,12 +118,12 @@ def _batches_per_second(loader: DataLoader) -> float:
     return (len(steady) - 1) / (steady[-1] - steady[0])
 
 
-def _advice(runner: Any, loader: DataLoader, spec: dict[str, Any], starved: bool) -> str:
+def _advice(runner: Runner, loader: DataLoader, spec: dict[str, Any], starved: bool) -> str:
     if not starved and loader.num_workers:
         return 'A faster loader would not help; mixed precision or more devices would.'
     remedies = []
     if starved and 'DecordDecode' in str(spec['dataset']):
-        cached = any(type(hook).__name__ == 'FrameCacheHook' for hook in runner.hooks)
+        cached = RunnerView(runner).hooks(FrameCacheHook)
         remedies.append(
             'This was measured without the cache: `mmadapt cache fill` makes every read a hit.'
             if cached

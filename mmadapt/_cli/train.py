@@ -15,6 +15,7 @@ from mmengine.runner import find_latest_checkpoint
 from mmadapt import AutoBatchSizeHook
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.recipe import type_name
 
 _HOOK = 'mmadapt.AutoBatchSizeHook'
 _LAUNCHER_VARIABLES = {
@@ -104,11 +105,7 @@ def set_hook_mode(cfg: Config, mode: str) -> None:
 def _is_ours(kind: object) -> bool:
     if isinstance(kind, type):
         return issubclass(kind, AutoBatchSizeHook)
-    return _class_name(kind) == AutoBatchSizeHook.__name__
-
-
-def _class_name(kind: object) -> str:
-    return kind.__name__ if isinstance(kind, type) else str(kind).rpartition('.')[2]
+    return type_name({'type': kind}) == AutoBatchSizeHook.__name__
 
 
 def _set_launcher(cfg: Config, launcher: str) -> None:
@@ -123,7 +120,7 @@ def _set_launcher(cfg: Config, launcher: str) -> None:
 
 def _enable_amp(cfg: Config) -> None:
     wrapper = cfg.get('optim_wrapper') or {}
-    kind = _class_name(wrapper.get('type', 'OptimWrapper'))
+    kind = type_name(wrapper) or 'OptimWrapper'
     if kind not in ('OptimWrapper', 'AmpOptimWrapper') or 'optimizer' not in wrapper:
         found = kind if 'optimizer' in wrapper else 'no optim_wrapper.optimizer'
         raise AdaptError(

@@ -1,4 +1,4 @@
-"""Reading a training config that is given as plain dicts and lists."""
+"""Measurement a training config that is given as plain dicts and lists."""
 
 from __future__ import annotations
 

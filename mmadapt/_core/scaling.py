@@ -145,7 +145,9 @@ class Scaler:
         if kind is Kind.STEP_DECAY:
             # A step cannot be shorter than one iteration, so that one decays further instead.
             return value ** max(self.scale / settings['step_size'], 1)
-        return 1 - (1 - value) ** self.scale
+        if kind is Kind.EMA_MOMENTUM:
+            return 1 - (1 - value) ** self.scale
+        raise NotImplementedError(kind)
 
     def _warmup(self, settings: Mapping[str, Any]) -> Any:
         begin, end = settings.get('begin', 0), settings.get('end', self._old_length)

@@ -65,7 +65,7 @@ def search(
         preferred: The configured size. The search does not settle below it while it may fit.
 
     Returns:
-        The trials in the order they ran. :func:`best_trial` gives the choice.
+        The trials in the order they ran. :func:`largest_fitting` gives the choice.
     """
     trials: list[Trial] = []
     size: int | None = first_size(sizes)
@@ -75,7 +75,7 @@ def search(
     return trials
 
 
-def best_trial(trials: Sequence[Trial]) -> Trial | None:
+def largest_fitting(trials: Sequence[Trial]) -> Trial | None:
     """The largest trial that fits."""
     return max((t for t in trials if t.fits), key=lambda t: t.batch_size, default=None)
 
@@ -87,7 +87,7 @@ def _next_size(
     baseline: float,
     preferred: int | None,
 ) -> int | None:
-    best = best_trial(trials)
+    best = largest_fitting(trials)
     failed = min((t for t in trials if not t.fits), key=lambda t: t.batch_size, default=None)
     start = bisect_right(sizes, best.batch_size) if best else 0
     stop = bisect_left(sizes, failed.batch_size) if failed else len(sizes)

@@ -6,6 +6,8 @@ import math
 import re
 from numbers import Real
 
+from mmadapt._core.errors import AdaptError
+
 _SIZE = re.compile(r'(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?')
 
 
@@ -28,7 +30,7 @@ def parse_bytes(value: object, option: str, *, allow_zero: bool = False) -> int:
         size = float(number) * base ** (' kmgt'.index(prefix or ' '))
     if not math.isfinite(size) or not (size >= 1 or (allow_zero and size == 0)):
         kind = 'a' if allow_zero else 'a positive'
-        raise ValueError(
+        raise AdaptError(
             f'{option}={value!r} is not a size. '
             f"Give {kind} number of bytes, or a string such as '8GiB', '8 GB' or '512M'."
         )

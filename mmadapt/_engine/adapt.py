@@ -31,13 +31,14 @@ from mmadapt._core.rules import Kind, Row
 from mmadapt._core.scaling import Scaler
 from mmadapt._engine import optim
 from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe, resolve
-from mmadapt._engine.loader import install_train_loader, rebuild_loader, train_loaders
+from mmadapt._engine.loader import install_train_loader, rebuild_loader
 from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.view import RunnerView
 
 _FROM_CONFIG = 'Build the Runner with Runner.from_cfg'
 
 
-def check_runner(runner: Any) -> None:
+def check_runner(runner: Runner) -> None:
     """Raise an AdaptError unless the Runner is what its config says, and can be rebuilt from it."""
     if not isinstance(runner, Runner):
         refuse(f'{type(runner).__name__} builds its optimizer and schedulers in its own way')
@@ -76,7 +77,7 @@ def check_runner(runner: Any) -> None:
             refuse(f"the Runner's {part} is not the one in its config. {_FROM_CONFIG}")
 
 
-def check_optimizers(runner: Any) -> None:
+def check_optimizers(runner: Runner) -> None:
     """Raise an AdaptError unless the optimizers' LRs come from the config. Not for a resume."""
     with preserve_rng():
         configured = optim.build_optimizers(runner, buildable_recipe(runner.cfg))
@@ -84,7 +85,7 @@ def check_optimizers(runner: Any) -> None:
         refuse(f"the optimizer's learning rates are not those in the config. {_FROM_CONFIG}")
 
 
-def rescale_run(runner: Any, batch_size: int, scale: float, lr_factor: float) -> Rescaled:
+def rescale_run(runner: Runner, batch_size: int, scale: float, lr_factor: float) -> Rescaled:
     """Rescale the Runner's recipe, given the length of its epochs. Changes nothing."""
     recipe = read_recipe(runner.cfg)
     rescaled = rescale(recipe, batch_size, scale, lr_factor, lineage=lineage)
@@ -98,7 +99,7 @@ def rescale_run(runner: Any, batch_size: int, scale: float, lr_factor: float) ->
     return rescale(recipe, batch_size, scale, lr_factor, run_length=run_length, lineage=lineage)
 
 
-def adapt_runner(runner: Any, rescaled: Rescaled, checkpoint: Mapping[str, Any] | None) -> None:
+def adapt_runner(runner: Runner, rescaled: Rescaled, checkpoint: Mapping[str, Any] | None) -> None:
     """Apply a rescaled recipe to the loaders, the loop, the optimizers, the hooks and the model.
 
     Args:
@@ -122,11 +123,6 @@ def adapt_runner(runner: Any, rescaled: Rescaled, checkpoint: Mapping[str, Any] 
                 _adapt_object(module, row, rescaled.scaler)
 
 
-def is_resumed(runner: Any) -> bool:
-    """Whether the checkpoint that was loaded also set the progress of the run."""
-    return bool(runner._resume) or runner.iter > 0
-
-
 def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The small part of a checkpoint that adapting a resumed run needs."""
     return {
@@ -136,10 +132,11 @@ def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _adapt_loop(runner: Any, recipe: Mapping[str, Any]) -> None:
+def _adapt_loop(runner: Runner, recipe: Mapping[str, Any]) -> None:
     loop = runner.train_loop
     specs = [spec for _, spec in loader_specs(recipe)]
-    loaders = [rebuild_loader(runner, spec, old) for spec, old in zip(specs, train_loaders(runner))]
+    olds = RunnerView(runner).train_loaders
+    loaders = [rebuild_loader(runner, spec, old) for spec, old in zip(specs, olds)]
     _raise_open_file_limit()
     install_train_loader(runner, loaders[0])
     if hasattr(loop, 'multi_loaders'):
@@ -171,7 +168,7 @@ def _raise_open_file_limit() -> None:
 
 
 def _adapt_schedule(
-    runner: Any, recipe: Mapping[str, Any], adapted: Any, checkpoint: Mapping[str, Any]
+    runner: Runner, recipe: Mapping[str, Any], adapted: Any, checkpoint: Mapping[str, Any]
 ) -> None:
     resumed_settings = optim.group_settings(runner.optim_wrapper)
     optim.copy_settings(adapted, runner.optim_wrapper)
@@ -185,7 +182,7 @@ def _adapt_schedule(
         scheduler.load_state_dict(state)
 
 
-def _adapt_hooks(runner: Any, recipe: Mapping[str, Any], rescaled: Rescaled) -> None:
+def _adapt_hooks(runner: Runner, recipe: Mapping[str, Any], rescaled: Rescaled) -> None:
     resized = {change.path[:2] for change in rescaled.changes if change.path[2:] == ('batch_size',)}
     hooks = list(runner.hooks)
     for path, spec in hook_specs(recipe):

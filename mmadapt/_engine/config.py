@@ -9,6 +9,7 @@ from typing import Any
 from mmengine import Config
 from mmengine.dist import is_main_process
 from mmengine.registry import HOOKS, MODELS, PARAM_SCHEDULERS
+from mmengine.runner import Runner
 
 from mmadapt._core import rules
 from mmadapt._core.recipe import copy_tree, lookup, type_name
@@ -65,7 +66,7 @@ def lineage(role: str, spec: Mapping[str, Any]) -> Sequence[str]:
     return class_names(cls) if isinstance(cls, type) else [type_name(spec)]
 
 
-def publish_config(runner: Any, recipe: Mapping[str, Any]) -> str:
+def publish_config(runner: Runner, recipe: Mapping[str, Any]) -> str:
     """Make the Runner, its checkpoints and its dumped configs describe the run as it now is.
 
     Returns:

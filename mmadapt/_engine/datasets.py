@@ -1,71 +1,70 @@
-"""Looking inside data sets without disturbing them: annotations, and copies to experiment on."""
+"""Seeing through data set wrappers, and copying a data set to experiment on."""
 
 from __future__ import annotations
 
 import copy
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from mmengine.dataset import Compose
+from mmengine.dataset import ClassBalancedDataset, Compose, ConcatDataset, RepeatDataset
+from mmengine.runner.runner import _SlicedDataset
 
 from mmadapt._engine.config import class_names
 
-INSTANCES, WIDTH, HEIGHT = range(3)
-_GLANCE = 64
+_INNER_NAMES = ('dataset', '_dataset', 'datasets')
+_STOCK_WRAPPERS = (ConcatDataset, RepeatDataset, ClassBalancedDataset, _SlicedDataset)
 
 
-def scan_annotations(dataset: Any, *, read_headers: bool = False) -> np.ndarray:
-    """The instances, width and height of every sample, as three columns; 0 where unknown.
-
-    Args:
-        dataset: Any data set. Wrappers that repeat samples cost no extra reads.
-        read_headers: Open the header of each segmentation image, whose size is not annotated.
-    """
-    names = class_names(type(dataset))
-    if 'ConcatDataset' in names:
-        parts = [scan_annotations(part, read_headers=read_headers) for part in dataset.datasets]
-        return np.concatenate(parts)
-    if 'RepeatDataset' in names:
-        inner = scan_annotations(dataset.dataset, read_headers=read_headers)
-        return np.tile(inner, (dataset.times, 1))
-    if 'ClassBalancedDataset' in names:
-        return scan_annotations(dataset.dataset, read_headers=read_headers)[dataset.repeat_indices]
-
-    count = len(dataset)
-    table = np.zeros((count, 3), dtype=np.int32)
-    if not hasattr(dataset, 'get_data_info'):
-        return table
-    glance = range(0, count, max(count // _GLANCE, 1))
-    if any(any(_describe(dataset.get_data_info(index), read_headers)) for index in glance):
-        # Unpickling annotations makes no cycles, and the collector would double its cost.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            for index in range(count):
-                table[index] = _describe(dataset.get_data_info(index), read_headers)
-        finally:
-            if collecting:
-                gc.enable()
-    return table
+def _inner_attributes(dataset: Any) -> dict[str, Any]:
+    """The attributes that hold a wrapped data set, or a list of them."""
+    attributes = getattr(dataset, '__dict__', {})
+    return {
+        name: attributes[name]
+        for name in _INNER_NAMES
+        if hasattr(attributes.get(name), '__getitem__')
+    }
 
 
-def _describe(info: Mapping[str, Any], read_headers: bool) -> tuple[int, int, int]:
-    width, height = info.get('width') or 0, info.get('height') or 0
-    if not width and read_headers and 'seg_fields' in info:
-        width, height = _image_size(info['img_path'])
-    instances = info.get('instances')
-    return (0 if instances is None else len(instances)), width, height
+def inner_datasets(dataset: Any) -> list[Any]:
+    """The data sets that this one wraps directly."""
+    found = _inner_attributes(dataset).items()
+    return [inner for name, held in found for inner in (held if name == 'datasets' else [held])]
 
 
-def _image_size(path: str) -> tuple[int, int]:
-    from PIL import Image
+def walk_datasets(dataset: Any) -> Iterator[Any]:
+    """A data set and all those under it."""
+    yield dataset
+    for inner in inner_datasets(dataset):
+        yield from walk_datasets(inner)
 
-    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
-        return image.size
-    return 0, 0
+
+def reads_like(dataset: Any, kind: Any) -> bool:
+    """Whether ``dataset[i]`` runs the code of ``kind``, and not a subclass's own."""
+    return getattr(type(dataset), '__getitem__', None) is kind.__getitem__
+
+
+def _is_stock_wrapper(dataset: Any) -> bool:
+    return any(reads_like(dataset, kind) for kind in _STOCK_WRAPPERS)
+
+
+def leaf_datasets(dataset: Any) -> list[Any]:
+    """The data sets under any number of mmengine's wrappers. Other wrappers count as leaves."""
+    if not _is_stock_wrapper(dataset):
+        return [dataset]
+    return [leaf for inner in inner_datasets(dataset) for leaf in leaf_datasets(inner)]
+
+
+def locate_sample(dataset: Any, index: int) -> tuple[int, int]:
+    """Where ``dataset[index]`` comes from: a position in ``leaf_datasets``, and an index there."""
+    if not _is_stock_wrapper(dataset):
+        return 0, index
+    parts, part = inner_datasets(dataset), 0
+    if reads_like(dataset, ConcatDataset):
+        part, index = dataset._get_ori_dataset_idx(index)
+    elif not reads_like(dataset, _SlicedDataset):
+        index = dataset._get_ori_dataset_idx(index)
+    leaf, index = locate_sample(parts[part], index)
+    return leaf + sum(len(leaf_datasets(other)) for other in parts[:part]), index
 
 
 def scratch_copy(dataset: Any) -> Any:
@@ -73,34 +72,20 @@ def scratch_copy(dataset: Any) -> Any:
 
     Transforms such as ``CachedMosaic`` remember the samples that pass through them.
     """
-    if type(dataset).__name__ == '_SlicedDataset':
-        return type(dataset)(scratch_copy(dataset._dataset), len(dataset))
+    if type(dataset) is _SlicedDataset:  # Its __getattr__ would send copy.copy round in circles.
+        return _SlicedDataset(scratch_copy(dataset._dataset), len(dataset))
     twin = copy.copy(dataset)
+    for name, held in _inner_attributes(dataset).items():
+        copies = [*map(scratch_copy, held)] if name == 'datasets' else scratch_copy(held)
+        setattr(twin, name, copies)
     for name, value in getattr(dataset, '__dict__', {}).items():
-        if name == 'dataset' and hasattr(value, '__getitem__'):
-            twin.dataset = scratch_copy(value)
-        elif name == 'datasets':
-            twin.datasets = [scratch_copy(part) for part in value]
-        elif name in ('pipeline', 'transform', 'transforms') or _is_generator(value):
+        if name in ('pipeline', 'transform', 'transforms') or _is_generator(value):
             setattr(twin, name, copy.deepcopy(value))
     return twin
 
 
 def _is_generator(value: Any) -> bool:
     return type(value).__name__ in ('Generator', 'RandomState', 'Random')
-
-
-def layers_of(dataset: Any) -> Iterator[Any]:
-    """A data set and those that it wraps."""
-    yield dataset
-    attributes = getattr(dataset, '__dict__', {})
-    for inner in (
-        attributes.get('dataset'),
-        attributes.get('_dataset'),
-        *attributes.get('datasets', ()),
-    ):
-        if hasattr(inner, '__getitem__'):
-            yield from layers_of(inner)
 
 
 def switched_copies(dataset: Any, hooks: list[Any]) -> Iterator[Any]:
@@ -119,7 +104,7 @@ def switched_copies(dataset: Any, hooks: list[Any]) -> Iterator[Any]:
             for recipe in hook.schedule.values():
                 if 'train_pipeline' in recipe:
                     twin = scratch_copy(dataset)
-                    for layer in layers_of(twin):
+                    for layer in walk_datasets(twin):
                         if hasattr(layer, 'pipeline'):
                             layer.pipeline = copy.deepcopy(recipe['train_pipeline'])
                     yield twin

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from mmadapt._engine.config import class_names
-from mmadapt._engine.datasets import layers_of
+from mmadapt._engine.datasets import walk_datasets
 
 
 def _pin_random_resize(transform: Any) -> None:
@@ -40,7 +40,7 @@ _PINS: Mapping[str, Callable[[Any], None]] = {
 def pin_transforms(scratch_dataset: Any) -> bool:
     """Pin the random resizes of a scratch copy, and tell whether it had any."""
     pinned = False
-    for layer in layers_of(scratch_dataset):
+    for layer in walk_datasets(scratch_dataset):
         for transform in _transforms_in(getattr(layer, 'pipeline', None)):
             for name in _PINS.keys() & class_names(type(transform)):
                 _PINS[name](transform)

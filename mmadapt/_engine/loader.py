@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
+from mmadapt import _torch
 from mmadapt._engine.config import class_names
 from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.view import RunnerView
 
 
-def install_train_loader(runner: Any, loader: DataLoader) -> None:
+def install_train_loader(runner: Runner, loader: DataLoader) -> None:
     """Make the train loop read from ``loader``, before it has taken its first batch.
 
     The old loader's workers are stopped. ``loader`` needs a sampler of its own: stopping an
@@ -20,22 +24,16 @@ def install_train_loader(runner: Any, loader: DataLoader) -> None:
     loop = runner.train_loop
     stop_train_workers(runner)
     loop.dataloader = loader
-    if hasattr(loop, 'dataloader_iterator'):
+    if RunnerView(runner).counts_iterations:
         # Starting an iterator draws a seed, which the loop's constructor has already done once.
         with preserve_rng():
             loop.dataloader_iterator = type(loop.dataloader_iterator)(loader)
 
 
-def stop_train_workers(runner: Any) -> None:
+def stop_train_workers(runner: Runner) -> None:
     """Stop the workers that an iteration-based loop starts in its constructor."""
     iterator = getattr(getattr(runner.train_loop, 'dataloader_iterator', None), '_iterator', None)
-    if hasattr(iterator, '_shutdown_workers'):
-        iterator._shutdown_workers()  # type: ignore[union-attr]
-
-
-def train_loaders(runner: Any) -> list[DataLoader]:
-    """The training loader, and those that mmaction2's multi-loader loop reads beside it."""
-    return list(getattr(runner.train_loop, 'multi_loaders', [runner.train_dataloader]))
+    _torch.stop_workers(iterator)
 
 
 def index_sampler(loader: DataLoader) -> Any:
@@ -43,7 +41,7 @@ def index_sampler(loader: DataLoader) -> Any:
     return getattr(loader.batch_sampler, 'sampler', loader.sampler)
 
 
-def rebuild_loader(runner: Any, spec: Mapping[str, Any], old: DataLoader) -> DataLoader:
+def rebuild_loader(runner: Runner, spec: Mapping[str, Any], old: DataLoader) -> DataLoader:
     """Build the loader that ``spec`` describes, over the data set that ``old`` already has."""
     dataset = old.dataset
     if spec.get('num_batch_per_epoch') is not None:
@@ -71,3 +69,18 @@ def is_endless(loader: DataLoader) -> bool:
     """Whether the sampler never stops, so that there is no last, smaller batch."""
     names = set(class_names(type(index_sampler(loader))))
     return bool(names & {'InfiniteSampler', 'MultiSourceSampler'})
+
+
+class CollateWrapper:
+    """A collate function whose caller ends up with exactly what ``collate`` returns."""
+
+    def __init__(self, collate: Callable[[list], Any]) -> None:
+        self.collate = collate
+
+
+def collate_function(loader: Any) -> Any:
+    """The function that decides how a loader's batches look, if it has one."""
+    collate = getattr(loader, 'collate_fn', None)
+    while isinstance(collate, (CollateWrapper, partial)):
+        collate = collate.func if isinstance(collate, partial) else collate.collate
+    return collate

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from mmengine.registry import OPTIMIZERS, PARAM_SCHEDULERS, DefaultScope
 
+from mmadapt._core.errors import AdaptError
+
 # The name of the optimizer in a config that has only one.
 ONLY_OPTIMIZER = 'lr'
 
@@ -54,7 +56,7 @@ def is_epoch_based(cfg: Mapping[str, Any]) -> bool:
     """Whether the config's training loop counts epochs."""
     loop = cfg.get('train_cfg') or {}
     if loop.get('max_epochs') is None and loop.get('max_iters') is None:
-        raise ValueError('The config does not train: train_cfg has no max_epochs or max_iters.')
+        raise AdaptError('The config does not train: train_cfg has no max_epochs or max_iters.')
     return bool(loop.get('by_epoch', loop.get('max_epochs') is not None))
 
 
@@ -63,7 +65,7 @@ def run_shape(cfg: Mapping[str, Any], epoch_length: int) -> tuple[int, int]:
     by_epoch = is_epoch_based(cfg)
     key = 'max_epochs' if by_epoch else 'max_iters'
     if cfg['train_cfg'].get(key) is None:
-        raise ValueError(f'train_cfg has by_epoch={by_epoch}, but no {key}.')
+        raise AdaptError(f'train_cfg has by_epoch={by_epoch}, but no {key}.')
     length = int(cfg['train_cfg'][key])
     return (length, epoch_length) if by_epoch else (1, length)
 
@@ -76,7 +78,7 @@ def scheduler_cfgs(cfg: Mapping[str, Any], optimizer: str | None = None) -> list
     if 'type' in schedulers:
         return [schedulers]
     if optimizer is not None and optimizer not in schedulers:
-        raise ValueError(
+        raise AdaptError(
             f'param_scheduler has no type, and no entry for the optimizer {optimizer!r}.'
         )
     names = schedulers if optimizer is None else [optimizer]
@@ -98,7 +100,7 @@ def _optimizer_cfgs(cfg: Mapping[str, Any]) -> dict[str, Any]:
     }
     if found := {name: entry for name, entry in entries.items() if entry}:
         return found
-    raise ValueError('The config has no optimizer under optim_wrapper.')
+    raise AdaptError('The config has no optimizer under optim_wrapper.')
 
 
 def _base_lr(optimizer_cfg: Mapping[str, Any]) -> float:
@@ -110,7 +112,7 @@ def _base_lr(optimizer_cfg: Mapping[str, Any]) -> float:
         parameter = inspect.signature(factory).parameters.get('lr') if factory else None
         lr = parameter and parameter.default
     if not isinstance(lr, (int, float)):
-        raise ValueError(f'The optimizer {dict(optimizer_cfg)} needs a number as its lr.')
+        raise AdaptError(f'The optimizer {dict(optimizer_cfg)} needs a number as its lr.')
     return lr
 
 
@@ -119,7 +121,7 @@ def _auto_scale(cfg: Mapping[str, Any], world_size: int) -> float:
     if not rule.get('enable'):
         return 1.0
     if 'base_batch_size' not in rule:
-        raise ValueError('auto_scale_lr is enabled, but has no base_batch_size.')
+        raise AdaptError('auto_scale_lr is enabled, but has no base_batch_size.')
     return world_size * cfg['train_dataloader']['batch_size'] / rule['base_batch_size']
 
 

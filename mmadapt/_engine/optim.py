@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from mmengine.optim import OptimWrapperDict
+from mmengine.runner import Runner
 
 from mmadapt._core.recipe import copy_tree
+from mmadapt._engine.patch import Patch
 
 
 def wrappers_of(optim_wrapper: Any) -> list[Any]:
@@ -49,16 +51,15 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
         logger.removeFilter(drop)
 
 
-def build_optimizers(runner: Any, recipe: Mapping[str, Any]) -> Any:
+def build_optimizers(runner: Runner, recipe: Mapping[str, Any]) -> Any:
     """The wrapper that ``Runner.train`` would build from ``recipe``, before any scheduler."""
-    saved = runner.param_schedulers, runner._train_dataloader
-    runner.param_schedulers, runner._train_dataloader = None, recipe['train_dataloader']
-    try:
-        with _quiet(runner.logger):
-            optim_wrapper = runner.build_optim_wrapper(copy_tree(recipe['optim_wrapper']))
-            runner.scale_lr(optim_wrapper, recipe.get('auto_scale_lr'))
-    finally:
-        runner.param_schedulers, runner._train_dataloader = saved
+    with (
+        Patch(runner, 'param_schedulers', None),
+        Patch(runner, '_train_dataloader', recipe['train_dataloader']),
+        _quiet(runner.logger),
+    ):
+        optim_wrapper = runner.build_optim_wrapper(copy_tree(recipe['optim_wrapper']))
+        runner.scale_lr(optim_wrapper, recipe.get('auto_scale_lr'))
     return optim_wrapper
 
 

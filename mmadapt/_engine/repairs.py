@@ -86,7 +86,7 @@ def _init_gloo(
 
 
 def _wrap_cpu_model(
-    original: Callable[..., Any], runner: Any, model_wrapper_cfg: dict | None, model: Any
+    original: Callable[..., Any], runner: Runner, model_wrapper_cfg: dict | None, model: Any
 ) -> Any:
     if not runner.distributed or is_model_wrapper(model):
         return original(runner, model_wrapper_cfg, model)

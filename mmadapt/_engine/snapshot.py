@@ -152,27 +152,3 @@ def snapshot_of(model: nn.Module, message_hub: Any) -> Iterator[Snapshot]:
             yield snapshot
         finally:
             snapshot.restore()
-
-
-@contextmanager
-def detached_from_ddp(model: nn.Module) -> Iterator[None]:
-    """Swap each parameter for a twin over the same memory, on which DDP has no hook.
-
-    DDP's hooks fire even when its forward is bypassed, and would count the probe's backward
-    passes towards ``static_graph`` and ``find_unused_parameters``.
-    """
-    originals = [
-        (module._parameters, name, param)
-        for module in model.modules()
-        for name, param in module._parameters.items()
-        if param is not None
-    ]
-    twins = {id(param): nn.Parameter(param.data, param.requires_grad) for *_, param in originals}
-    try:
-        for parameters, name, param in originals:
-            vars(twins[id(param)]).update(vars(param))
-            parameters[name] = twins[id(param)]
-        yield
-    finally:
-        for parameters, name, param in originals:
-            parameters[name] = param

@@ -7,41 +7,41 @@ from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
 
+from mmadapt._engine.keyed_loader import SampleKey
 from mmadapt._engine.rng import preserve_rng
-from mmadapt._engine.visits import Visit
-from mmadapt._video.supply import Supply
-from mmadapt._video.view import View
+from mmadapt._video.cache import SampleCache
+from mmadapt._video.namespace import Namespace
 
 
 class CachedDataset(Dataset):
-    """Answers a ``Visit`` from the cache. A plain index, and any attribute, go to the original."""
+    """Answers a ``SampleKey`` from the cache. Anything else goes to the original."""
 
-    supply: Supply
+    cache: SampleCache
 
-    def __init__(self, supply: Supply) -> None:
-        vars(self)['supply'] = supply
+    def __init__(self, cache: SampleCache) -> None:
+        vars(self)['cache'] = cache
 
     def __len__(self) -> int:
-        return len(self.supply.view.dataset)
+        return len(self.cache.namespace.dataset)
 
     def __getitem__(self, key: Any) -> Any:
-        if not isinstance(key, Visit):
-            return self.supply.view.dataset[key]
+        if not isinstance(key, SampleKey):
+            return self.cache.namespace.dataset[key]
         # With no workers, the generators are the model's too.
         with nullcontext() if get_worker_info() else preserve_rng():
-            return self.supply.sample(key)
+            return self.cache.sample(key)
 
     def __getattr__(self, name: str) -> Any:
-        if name == 'supply' or name.startswith('__'):
+        if name == 'cache' or name.startswith('__'):
             raise AttributeError(name)
-        return getattr(self.supply.view.dataset, name)
+        return getattr(self.cache.namespace.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.supply.view.dataset, name, value)
+        setattr(self.cache.namespace.dataset, name, value)
 
     def before_pass(self) -> None:
         """Look at the pipeline again: a hook may have changed it since the last pass."""
-        supply, old = self.supply, self.supply.view
+        cache, old = self.cache, self.cache.namespace
         with preserve_rng():
-            supply.view = View(old.dataset, old.seed, old.format, once=old.once)
-        supply.budget.job.use(supply.view.name, supply.view.family)
+            cache.namespace = Namespace(old.dataset, old.seed, old.format, once=old.once)
+        cache.budget.job.use(cache.namespace.name, cache.namespace.family)

@@ -6,16 +6,17 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from mmadapt._video import layout
-from mmadapt._video.jobs import Job
-from mmadapt._video.ledger import peek_jobs
-from mmadapt._video.store import Store
-from mmadapt._video.tally import rates
+from mmadapt._video.loading.statistics import rates
+from mmadapt._video.storage import layout
+from mmadapt._video.storage.jobs import Job
+from mmadapt._video.storage.store import Store
 
 
 def inventory(store: Store) -> dict[str, Any]:
-    views = [_view(store.root, name) for name in sorted(layout.list_views(store.root))]
-    jobs = peek_jobs(store.ledger_path)
+    namespaces = [
+        _namespace(store.root, name) for name in sorted(layout.list_namespaces(store.root))
+    ]
+    jobs = store.peek_jobs()
     runs = [job for job in jobs if not job.is_filler]
     totals: Any = Counter()
     for job in runs:
@@ -24,16 +25,16 @@ def inventory(store: Store) -> dict[str, Any]:
     return dict(
         version=1,
         folder=store.root,
-        used_bytes=sum(view['bytes'] for view in views),
+        used_bytes=sum(namespace['bytes'] for namespace in namespaces),
         max_size_bytes=min(limits, default=None),
-        records=sum(view['records'] for view in views),
+        records=sum(namespace['records'] for namespace in namespaces),
         **rates(totals),
-        views=views,
+        views=namespaces,
         runs=[_run(job) for job in runs],
     )
 
 
-def _view(root: str, name: str) -> dict[str, Any]:
+def _namespace(root: str, name: str) -> dict[str, Any]:
     records: Counter[int] = Counter()
     size = 0
     for epoch in layout.list_epochs(root, name):
@@ -47,5 +48,5 @@ def _view(root: str, name: str) -> dict[str, Any]:
 def _run(job: Job) -> dict[str, Any]:
     state = 'finished' if job.finished else 'running' if job.is_alive() else 'stopped'
     return dict(
-        work_dir=job.work_dir, view=job.view, seed=job.seed, state=state, **rates(job.totals)
+        work_dir=job.work_dir, view=job.namespace, seed=job.seed, state=state, **rates(job.totals)
     )

@@ -32,8 +32,8 @@ def test_the_heap_is_trimmed_only_near_the_ceiling(
     tmp_path, monkeypatch, dataset, share_of_ceiling, trims
 ):
     calls = []
-    monkeypatch.setattr('mmadapt._batch.host.free_bytes', lambda: 2 * TIB)
-    monkeypatch.setattr('mmadapt._batch.host.resident_bytes', lambda: share_of_ceiling * 0.9 * TIB)
+    monkeypatch.setattr('mmadapt._memory.host.free_bytes', lambda: 2 * TIB)
+    monkeypatch.setattr('mmadapt._memory.host.resident_bytes', lambda: share_of_ceiling * 0.9 * TIB)
     monkeypatch.setattr('mmadapt._batch.hook.trim_heap', lambda: calls.append(True))
     cfg = epoch_recipe()
     cfg.train_dataloader.dataset.type = f'{dataset.__module__}.{dataset.__name__}'

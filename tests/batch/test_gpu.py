@@ -12,8 +12,8 @@ import torch
 from mmengine import Config
 from mmengine.hooks import Hook
 
-from mmadapt._batch.meters import meter_for
 from mmadapt._core.errors import AdaptError
+from mmadapt._memory.meters import meter_for
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 

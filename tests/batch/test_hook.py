@@ -268,7 +268,7 @@ def test_a_warmup_of_one_epoch_keeps_two_steps_so_that_it_ends(tmp_path):
 def test_prefetched_batches_stop_the_size_before_shared_memory_runs_out(tmp_path, monkeypatch):
     sample_bytes, in_flight = 3 * 4 * 4 * 4, 2 * 2 + 2
     room = math.ceil(10 * sample_bytes * in_flight / 0.8)
-    monkeypatch.setattr('mmadapt._batch.host.free_shared_bytes', lambda: room)
+    monkeypatch.setattr('mmadapt._memory.host.free_shared_bytes', lambda: room)
     run = Run(
         with_hook(
             iteration_recipe(train_dataloader=loader(4, 64, 'InfiniteSampler', num_workers=2))
@@ -279,7 +279,7 @@ def test_prefetched_batches_stop_the_size_before_shared_memory_runs_out(tmp_path
 
 
 def test_host_memory_stops_a_tiny_model_on_a_large_device(tmp_path, monkeypatch):
-    monkeypatch.setattr('mmadapt._batch.host.free_bytes', lambda: 5000)
+    monkeypatch.setattr('mmadapt._memory.host.free_bytes', lambda: 5000)
     record = Run(with_hook(epoch_recipe()), tmp_path).record
     assert (record['batch_size'], record['limited_by']) == (10, 'host_memory')
 

@@ -3,16 +3,16 @@ import tempfile
 import torch
 from torch.utils.data import DataLoader
 
-from mmadapt._batch.samples import Shelf
+from mmadapt._batch.samples import SampleFile
 
 
 def test_a_sample_of_an_in_memory_data_set_is_shelved_without_the_rest_and_comes_back_fresh():
     images = torch.rand(1000, 3, 8, 6)
     dataset = [dict(inputs=image) for image in images]
     with tempfile.TemporaryFile() as file:
-        shelf = Shelf(file)
-        (sample,) = shelf.load(dataset, [7], DataLoader(dataset))
+        sample_file = SampleFile(file)
+        (sample,) = sample_file.load(dataset, [7], DataLoader(dataset))
         assert (sample.height, sample.width, sample.tensor_bytes) == (8, 6, 576)
         assert file.tell() < 2000
-        shelf.fetch(sample)['inputs'].zero_()
-        assert torch.equal(shelf.fetch(sample)['inputs'], images[7])
+        sample_file.fetch(sample)['inputs'].zero_()
+        assert torch.equal(sample_file.fetch(sample)['inputs'], images[7])

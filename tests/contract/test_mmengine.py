@@ -1,8 +1,13 @@
 """What mmadapt._engine relies on in mmengine. A failure here says why an upgrade broke the rest."""
 
+from itertools import islice
+
+import mmengine.dist.utils
 import pytest
+from mmengine.dataset import BaseDataset, ConcatDataset, InfiniteSampler, RepeatDataset
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
+from mmengine.runner.runner import _SlicedDataset
 
 from tests.batch.toys import epoch_recipe, iteration_recipe
 
@@ -68,3 +73,35 @@ def test_a_linear_warmup_of_one_step_never_ends(tmp_path):
     runner = Runner.from_cfg(epoch_recipe(work_dir=str(tmp_path), param_scheduler=warmup))
     runner.train()
     assert runner.optim_wrapper.get_lr()['base_lr'] == [pytest.approx(0.003)]
+
+
+def test_the_loops_keep_their_progress_in_private_attributes(trained):
+    assert trained.train_loop._iter == trained.iter == 48
+    assert iter(trained.train_loop.dataloader_iterator._iterator)
+
+
+def test_a_scheduler_counts_the_steps_of_the_whole_run(trained):
+    late = trained.param_schedulers[1]
+    assert (late._global_step, late.last_step) == (48, 23)
+    assert late._last_value == [group['lr'] for group in trained.optim_wrapper.param_groups]
+
+
+def test_an_infinite_sampler_can_start_its_order_again():
+    sampler = InfiniteSampler(range(5), seed=1)
+    assert list(islice(sampler, 8)) == list(islice(sampler._indices_of_rank(), 8))
+
+
+class Numbers(BaseDataset):
+    def load_data_list(self):
+        return [dict(number=number) for number in range(3)]
+
+
+def test_the_wrappers_tell_where_a_sample_comes_from():
+    numbers = Numbers()
+    assert ConcatDataset([numbers, numbers])._get_ori_dataset_idx(4) == (1, 1)
+    assert RepeatDataset(numbers, 2)._get_ori_dataset_idx(4) == 1
+    assert _SlicedDataset(numbers, 2)._dataset is numbers
+
+
+def test_the_launcher_looks_its_starter_up_when_it_runs():
+    assert '_init_dist_pytorch' in mmengine.dist.utils.init_dist.__code__.co_names

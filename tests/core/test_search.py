@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mmadapt._core.search import Trial, best_trial, search
+from mmadapt._core.search import Trial, largest_fitting, search
 
 GIB = 2**30
 LIMIT = 24 * GIB
@@ -35,7 +35,7 @@ def seeded_curve(rng, power=1.0):
 
 
 def assert_big_enough(trials, curve):
-    best = best_trial(trials)
+    best = largest_fitting(trials)
     assert best.peak_bytes >= 0.85 * CEILING or curve(best.batch_size + 1) > CEILING
 
 
@@ -61,7 +61,7 @@ def test_memory_growing_faster_than_linearly_takes_at_most_seven_trials():
 @pytest.mark.parametrize('slope', [0, -(2**20)])
 def test_flat_or_falling_readings_end_on_a_tried_size(slope):
     trials = simulate(lambda size: 4 * GIB + slope * size, range(1, 513), 3 * GIB)
-    assert best_trial(trials) == trials[-1]
+    assert largest_fitting(trials) == trials[-1]
     assert trials[-1].batch_size == 512
 
 
@@ -71,7 +71,7 @@ def test_the_configured_size_is_kept_whenever_it_fits():
         curve, baseline = seeded_curve(rng)
         configured = max(size for size in range(1, 2100) if curve(size) <= CEILING)
         trials = simulate(curve, range(1, configured + 1), baseline, preferred=configured)
-        assert best_trial(trials).batch_size == configured
+        assert largest_fitting(trials).batch_size == configured
 
 
 def test_any_readings_end_within_the_bounds_on_a_tried_size_that_fits():
@@ -89,7 +89,7 @@ def test_any_readings_end_within_the_bounds_on_a_tried_size_that_fits():
         tried = [t.batch_size for t in trials]
         assert len(set(tried)) == len(tried) <= 40
         assert set(tried) <= set(sizes)
-        best = best_trial(trials)
+        best = largest_fitting(trials)
         assert best.peak_bytes <= CEILING if best else sizes[0] in tried
 
 
@@ -104,7 +104,7 @@ def test_on_affine_memory_the_trials_are_cheap_and_end_near_the_ceiling():
     for _ in range(500):
         curve, baseline = seeded_curve(rng)
         trials = simulate(curve, range(1, 10_000), baseline)
-        best = best_trial(trials)
+        best = largest_fitting(trials)
         # The smallest sizes are too coarse for the bound: 2, 4 and 5 may be tried to choose 4.
         assert sum(t.batch_size for t in trials) <= max(2.5 * best.batch_size, 11)
         shares.append(best.peak_bytes / CEILING)
@@ -118,7 +118,7 @@ def test_a_size_that_clearly_cannot_fit_is_not_tried():
 
 def test_a_large_workspace_does_not_cost_the_configured_size():
     trials = simulate(lambda size: (19 + size / 10) * GIB, range(1, 17), 12 * GIB, preferred=16)
-    assert best_trial(trials).batch_size == 16
+    assert largest_fitting(trials).batch_size == 16
 
 
 def test_a_largest_size_far_below_the_ceiling_takes_two_trials():

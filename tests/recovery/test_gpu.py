@@ -7,9 +7,9 @@ import pytest
 import torch
 from mmengine.model import MMDistributedDataParallel
 
-from mmadapt._batch.guard import enforce_memory_limit
-from mmadapt._batch.oom import is_out_of_memory
-from mmadapt._batch.recovery.errors import OOMRecoveryError
+from mmadapt._memory.limit import enforce_memory_limit
+from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery import toy
 from tests.recovery.toy import Relapse, Toy, assert_same_run, hungry, largest_difference, train
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmengine.optim import OptimWrapper
 
-from mmadapt._batch.recovery.errors import OOMRecoveryError
+from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery import toy
 from tests.recovery.toy import Faults, Toy, above, largest_difference, make_runner, train
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from mmengine.config import Config
 
-from mmadapt._batch.recovery.errors import OOMRecoveryError
+from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery.examples import CONFIGS, EXAMPLES, Squeeze, build, example
 from tests.recovery.toy import largest_difference
 

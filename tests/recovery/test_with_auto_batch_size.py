@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from mmadapt._batch.recovery.errors import OOMRecoveryError
+from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery.examples import Squeeze, build, example
 from tests.recovery.toy import largest_difference
 

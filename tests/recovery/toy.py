@@ -21,7 +21,7 @@ from mmengine.structures import BaseDataElement
 from torch import nn
 
 from mmadapt import OOMRecoveryHook
-from mmadapt._batch.guard import trim_heap
+from mmadapt._memory.limit import trim_heap
 
 
 class Samples(torch.utils.data.Dataset):
@@ -171,7 +171,7 @@ class Relapse(Hook):
 
     def after_train_iter(self, runner, **_):
         (recovery,) = (hook for hook in runner.hooks if isinstance(hook, OOMRecoveryHook))
-        recovery._sizings.clear()
+        recovery._backoffs.clear()
         self.readings.append(self.measure())
 
 

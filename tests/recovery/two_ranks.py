@@ -18,8 +18,8 @@ import torch._dynamo  # each rank's optimizer would import it
 from mmengine.visualization import Visualizer
 
 import mmadapt.compat  # noqa: F401
-from mmadapt._batch.recovery import ranks
-from mmadapt._batch.recovery.errors import OOMRecoveryError
+from mmadapt._recovery import stop_signal
+from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery import toy
 
 DEADLINE_SECONDS = 60
@@ -101,7 +101,7 @@ def run_rank(name, rank, port, folder):
     with open(folder / f'{rank}.out', 'w') as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    ranks.POLL_SECONDS, ranks.GRACE_SECONDS = 0.2, 2.0
+    stop_signal.POLL_SECONDS, stop_signal.GRACE_SECONDS = 0.2, 2.0
     make_model, options, *shortages = SCENARIOS[name]
 
     def when(phase, indices):

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmadapt import WarmupCosineLR, WarmupExponentialLR
-from mmadapt._core import curves
 from mmadapt._engine.lr_trace import trace_lrs
+from mmadapt._schedulers.warmup import curves
 
 from .harness import COSINE, EXPONENTIAL, RECIPES, advance, build, half_cosine, trace
 
@@ -274,6 +274,8 @@ def test_values_as_a_command_line_spells_them():
 )
 def test_a_schedule_that_cannot_span_the_run_says_so(cfg, warning, monkeypatch):
     logged = []
-    monkeypatch.setattr('mmadapt._schedulers.print_log', lambda text, **_: logged.append(text))
+    monkeypatch.setattr(
+        'mmadapt._schedulers.warmup.print_log', lambda text, **_: logged.append(text)
+    )
     trace([dict(type=COSINE, **cfg)], 3)
     assert [warning in text for text in logged] == ([True] if warning else [])

@@ -15,7 +15,7 @@ from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._engine.loader import stop_train_workers
-from mmadapt._video.layout import footprint
+from mmadapt._video.storage.layout import footprint
 
 OPEN = dict(type='DecordInit')
 SAMPLE = dict(type='SampleFrames', clip_len=2, frame_interval=3, num_clips=2)
@@ -177,7 +177,7 @@ def seen(runner, mode='loss'):
 
 def counts(runner, mode='train'):
     loop = runner.train_loop if mode == 'train' else runner.val_loop
-    return loop.dataloader.dataset.supply.tally.totals()
+    return loop.dataloader.dataset.cache.counters.totals()
 
 
 def log_of(runner):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmadapt._video.fields import from_plain, to_plain
-from mmadapt._video.parcel import ParcelCollate
-from mmadapt._video.plan import mean_window, window_length
+from mmadapt._video.loading.collate import SharedMemoryCollate
+from mmadapt._video.pipeline.json_values import from_plain, to_plain
+from mmadapt._video.policy.windows import mean_window, window_length
 from tests.video.harness import FIXED, VIDEOS, cache_hook, counts, train, video_dataset
 
 
@@ -55,7 +55,9 @@ def test_a_batch_arrives_as_it_was_sent():
         *(large, large.t()[3:], large.to(torch.uint8), large.bfloat16(), large > 7),
         *(torch.tensor(5), torch.empty(0, 4), torch.ones(3).share_memory_()),
     ]
-    (batch,) = DataLoader([sent], num_workers=1, collate_fn=ParcelCollate(lambda batch: batch[0]))
+    (batch,) = DataLoader(
+        [sent], num_workers=1, collate_fn=SharedMemoryCollate(lambda batch: batch[0])
+    )
     for ours, theirs in zip(batch, sent):
         assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
         assert torch.equal(ours, theirs)

@@ -20,8 +20,8 @@ import workloads
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmadapt._batch.meters import CpuMeter
 from mmadapt._core.sizes import format_bytes, parse_bytes
+from mmadapt._memory.meters import CpuMeter
 
 # The workload, its number of images, the configured batch size, the mode and the limit.
 CASES = {

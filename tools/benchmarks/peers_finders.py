@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 from peers_device import SAMPLES, Device
 
-from mmadapt._core.search import Trial, best_trial, first_size, search
+from mmadapt._core.search import Trial, first_size, largest_fitting, search
 
 MEMORY_FRACTION = 0.9
 MMADAPT_STEPS = 2
@@ -54,7 +54,7 @@ def mmadapt_search(device: Device, *, grow: bool) -> int | None:
         baseline_bytes=case.resident,
         preferred=case.configured,
     )
-    best = best_trial(trials)
+    best = largest_fitting(trials)
     return best.batch_size if best else None
 
 

@@ -21,7 +21,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmadapt._batch.heaviest import heaviest_draw
-from mmadapt._engine.datasets import INSTANCES, scan_annotations
+from mmadapt._engine.annotations import INSTANCES, scan_annotations
 
 
 class Clock(Hook):

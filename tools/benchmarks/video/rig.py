@@ -188,7 +188,7 @@ def timed_run(
     samples = runner.model.samples
     counts = dict(decodes=samples, hits=0)
     if cache:
-        counts = runner.train_loop.dataloader.dataset.supply.tally.totals()
+        counts = runner.train_loop.dataloader.dataset.cache.counters.totals()
     return Result(
         cpu_ms=1000 * stopwatch.cpu / samples,
         wall_ms=1000 * stopwatch.wall / samples,

@@ -18,15 +18,17 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from rig import make_clip, upstream_pipeline, video_dataset
 
-from mmadapt._engine.visits import Visit, VisitLoader
-from mmadapt._video.budget import Budget
+from mmadapt._engine.keyed_loader import KeyedLoader, SampleKey
+from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
-from mmadapt._video.jobs import Job
-from mmadapt._video.plan import mean_window, window_length
-from mmadapt._video.store import Store
-from mmadapt._video.supply import Supply
-from mmadapt._video.tally import Tally
-from mmadapt._video.view import View
+from mmadapt._video.loading.statistics import Counters
+from mmadapt._video.namespace import Namespace
+from mmadapt._video.policy.budget import Budget
+from mmadapt._video.policy.windows import mean_window, window_length
+from mmadapt._video.storage.folder import FolderStore
+from mmadapt._video.storage.formats import FORMATS
+from mmadapt._video.storage.jobs import Job
+from mmadapt._video.storage.store import Address
 
 BUDGET_EPOCHS = 3.5
 RECORD_BYTES = 8 * 224 * 224 * 3
@@ -38,35 +40,39 @@ def peak_megabytes() -> float:
     return int(status.partition('VmHWM:')[2].split()[0]) * 1024 / 1e6
 
 
-def add_stand_ins(store: Store, view: str, videos: int) -> int:
+def add_stand_ins(store: FolderStore, namespace: str, videos: int) -> int:
     """Leave the folder as it is after a first epoch."""
     window, count = mean_window(BUDGET_EPOCHS), 0
     for epoch in range(int(window) + 1):
-        os.makedirs(f'{store.root}/{view}/{epoch}', exist_ok=True)
+        os.makedirs(f'{store.root}/{namespace}/{epoch}', exist_ok=True)
     for sample in range(PROBES, videos):
         for epoch in range(1, window_length(sample, 0, window, cold=True)):
-            descriptor = os.open(store.path(view, epoch, sample), os.O_CREAT | os.O_WRONLY)
+            descriptor = os.open(
+                store.path(Address(namespace, epoch, sample)), os.O_CREAT | os.O_WRONLY
+            )
             os.ftruncate(descriptor, RECORD_BYTES)
             os.close(descriptor)
             count += 1
     return count
 
 
-def record_life_ms(supply: Supply) -> float:
+def record_life_ms(cache: SampleCache) -> float:
     """CPU time to admit, write, read and free a record, for the best of five rounds."""
-    budget, view = supply.budget, supply.view
-    maker = view.maker(Visit(0, 1))
-    clips = next(maker.make([Visit(0, 1)]))
-    visits = [Visit(sample, 1) for sample in range(PROBES)]
+    budget, namespace = cache.budget, cache.namespace
+    builder = namespace.builder(SampleKey(0, 1))
+    clips = next(builder.make([SampleKey(0, 1)]))
+    keys = [SampleKey(sample, 1) for sample in range(PROBES)]
     rounds = []
     for _ in range(5):
         start = time.process_time()
-        for visit in visits:
+        for key in keys:
             budget.refresh(now=True)
             budget.make_room(1, RECORD_BYTES)
-            if not budget.add(view.name, visit, view.pack(view.maker(visit), visit, clips)):
+            if not budget.add(
+                cache.address(key), namespace.pack(namespace.builder(key), key, clips)
+            ):
                 raise SystemExit('The folder refused a record.')
-            supply.sample(visit)
+            cache.sample(key)
         rounds.append((time.process_time() - start) / PROBES * 1000)
     return min(rounds)
 
@@ -82,29 +88,33 @@ def main() -> None:
         dataset = video_dataset(folder, clips, videos, upstream_pipeline('tsn'))
         settings = dict(dataset=dataset, batch_size=32, sampler=dict(type='DefaultSampler'))
         loader = Runner.build_dataloader(settings, seed=0)
-        view = View(loader.dataset, 0, 'raw')
-        job = Job(int((BUDGET_EPOCHS + 1) * videos * RECORD_BYTES), view=view.name, end_epoch=100)
-        store = Store(scratch)
-        supply = Supply(view, Budget(store, job), Tally(0))
-        supply.budget.announce(tidy=True)
-        few = record_life_ms(supply)
-        records = add_stand_ins(store, view.name, videos)
+        namespace = Namespace(loader.dataset, 0, FORMATS['raw'])
+        job = Job(
+            int((BUDGET_EPOCHS + 1) * videos * RECORD_BYTES),
+            namespace=namespace.name,
+            end_epoch=100,
+        )
+        store = FolderStore(scratch)
+        cache = SampleCache(namespace, Budget(store, job), Counters(0))
+        cache.budget.announce(tidy=True)
+        few = record_life_ms(cache)
+        records = add_stand_ins(store, namespace.name, videos)
 
-        # What a run that resumes on this folder does: identify the view, count every file, and
-        # plan each visit of an epoch.
+        # What a run that resumes on this folder does: identify the namespace, count every file, and
+        # plan each key of an epoch.
         store.recount_soon()
         Path('/proc/self/clear_refs').write_text('5')  # Resets the peak.
         memory, start = peak_megabytes(), time.perf_counter()
-        cached = VisitLoader(loader, CachedDataset(supply))
+        cached = KeyedLoader(loader, CachedDataset(cache))
         cached.dataset.before_pass()
-        supply.budget.announce(tidy=True)
+        cache.budget.announce(tidy=True)
         counted = time.perf_counter() - start
         window = mean_window(BUDGET_EPOCHS)
         planned = np.mean(
             [
-                window_length(visit.sample, visit.epoch, window, cold=True)
-                for batch in cached._index_sampler
-                for visit in batch
+                window_length(key.sample, key.epoch, window, cold=True)
+                for batch in cached.indices
+                for key in batch
             ]
         )
         seconds, memory = time.perf_counter() - start, peak_megabytes() - memory
@@ -112,7 +122,7 @@ def main() -> None:
             f'{videos} videos, {records} records: {seconds:.1f} s ({counted:.1f} s to count the '
             f'files) and {memory:.0f} MB; mean first window {planned:.1f} epochs'
         )
-        many = record_life_ms(supply)
+        many = record_life_ms(cache)
         print(f'One record: {few:.2f} ms of CPU in an empty folder, {many:.2f} ms in this one')
 
 

@@ -1,1 +1,0 @@
-"""Recovery from running out of memory in the middle of a run."""

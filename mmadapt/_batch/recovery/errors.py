@@ -1,9 +1,0 @@
-"""How recovery gives up."""
-
-
-class OOMRecoveryError(RuntimeError):
-    """Memory ran out, and the run could not go on. Says where, why, and what was saved."""
-
-
-class CannotRecoverError(Exception):
-    """Retrying this step would not be sound. The message completes "..., and "."""

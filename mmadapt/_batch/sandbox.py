@@ -1,0 +1,156 @@
+"""Running real training steps to see what they take, and leaving no trace of them."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from mmengine.runner import autocast
+
+from mmadapt._core.plan import WHOLE, StepPlan
+from mmadapt._engine import optim
+from mmadapt._engine.config import buildable_recipe
+from mmadapt._engine.largest_scale import pin_batch_augments
+from mmadapt._engine.patch import Patch, stand_in_parameters
+from mmadapt._engine.snapshot import Snapshot, snapshot_of
+from mmadapt._engine.view import RunnerView
+from mmadapt._memory.limit import enforce_memory_limit
+from mmadapt._memory.meters import Meter
+from mmadapt._memory.oom import is_out_of_memory
+
+# Makes one batch. Batches are made inside the measurement, and are gone after their step.
+BatchMaker = Callable[[], Any]
+_BATCH_NORM_NEEDS_TWO = 'Expected more than 1 value per channel'
+
+
+class Measurement:
+    """The outcome of some steps. ``peak_bytes`` is ``None`` if they could not finish."""
+
+    def __init__(self) -> None:
+        self.peak_bytes: int | None = None
+        self.reached_bytes = 0
+        self.step_seconds = 0.0
+        self.needs_two_samples = False
+
+
+class Sandbox:
+    """Steps the Runner's own model with a spare optimizer. Use :func:`sandbox_for`."""
+
+    def __init__(self, run: RunnerView, meter: Meter, snapshot: Snapshot) -> None:
+        self._runner, self._meter, self._snapshot = run.runner, meter, snapshot
+        self._model, self._device = run.bare_model, run.device
+        self._optim_wrapper: Any = None
+
+    def close(self) -> None:
+        self._optim_wrapper = None
+
+    def resident_bytes(self) -> int:
+        """What stays in use between steps."""
+        self._meter.release()
+        self._meter.reset_peak()
+        return self._meter.peak_bytes()
+
+    def warm_up(self, batch: BatchMaker, limit_bytes: int) -> None:
+        """Take one optimizer step, which allocates its state and loads the device's libraries."""
+        self.train([batch], limit_bytes, repeats=0)
+
+    def train(
+        self,
+        batches: Sequence[BatchMaker],
+        limit_bytes: int,
+        repeats: int = 2,
+        plan: StepPlan = WHOLE,
+    ) -> Measurement:
+        """Take at least ``repeats`` training steps, and at least one with each batch."""
+
+        def steps(measurement: Measurement) -> None:
+            if self._optim_wrapper is None:
+                self._optim_wrapper = self._spare_optimizers()
+                for _ in range(optim.accumulation_of(self._optim_wrapper)):
+                    self._train_step(batches[0], plan, measurement)
+            # Under accumulation the second step is the larger: it starts with gradients in place.
+            each = max(optim.accumulation_of(self._optim_wrapper), -(-repeats // len(batches)))
+            for batch in batches if repeats else ():
+                for _ in range(each):
+                    self._train_step(batch, plan, measurement)
+
+        measurement = self._measure(steps, limit_bytes, training=True)
+        if measurement.peak_bytes is None:
+            # The optimizer may have stopped halfway through creating its state.
+            self._optim_wrapper = None
+            self._meter.release()
+        return measurement
+
+    def validate(self, batches: Sequence[BatchMaker], limit_bytes: int) -> Measurement:
+        """Take a validation step with each batch, while the optimizer's state is resident."""
+
+        def steps(measurement: Measurement) -> None:
+            with torch.no_grad(), autocast(enabled=self._runner.val_loop.fp16):
+                for batch in batches:
+                    type(self._model).val_step(self._model, batch())
+
+        return self._measure(steps, limit_bytes, training=False)
+
+    def _spare_optimizers(self) -> Any:
+        wrapper = optim.build_optimizers(self._runner, buildable_recipe(self._runner.cfg))
+        optim.make_harmless(wrapper)
+        return wrapper
+
+    def _train_step(self, make_batch: BatchMaker, plan: StepPlan, measurement: Measurement) -> None:
+        batch = make_batch()
+        start = time.perf_counter()
+        # From the class, past torch.compile: it would compile for every size that is tried.
+        with plan.remedies_applied(self._model):
+            type(self._model).train_step(self._model, batch, self._optim_wrapper)
+        self._meter.synchronize()
+        measurement.step_seconds = time.perf_counter() - start
+
+    def _measure(
+        self, steps: Callable[[Measurement], None], limit: int, *, training: bool
+    ) -> Measurement:
+        runner, measurement = self._runner, Measurement()
+        # Heads and batch augments read these, and RuntimeInfoHook may not have run yet.
+        progress = ('epoch', 'iter', 'max_epochs', 'max_iters')
+        runner.message_hub.update_info_dict({name: getattr(runner, name) for name in progress})
+        self._model.train(training)
+        pin_batch_augments(self._model)
+        self.resident_bytes()
+        try:
+            with enforce_memory_limit(self._device, limit):
+                steps(measurement)
+            measurement.peak_bytes = self._meter.peak_bytes()
+        except Exception as error:
+            # The error is not kept: its traceback holds the activations.
+            measurement.needs_two_samples = _BATCH_NORM_NEEDS_TWO in str(error)
+            if not is_out_of_memory(error) and not measurement.needs_two_samples:
+                raise
+        measurement.reached_bytes = self._meter.peak_bytes()
+        self._model.zero_grad()
+        self._meter.release()
+        self._snapshot.restore()
+        return measurement
+
+
+@contextmanager
+def sandbox_for(run: RunnerView, meter: Meter) -> Iterator[Sandbox]:
+    """A sandbox, after which the model, the message hub and the generators are as before."""
+    with ExitStack() as stack:
+        meter.release()
+        if not gc.get_freeze_count():
+            # Trials collect garbage often, and walking the toolboxes' objects takes 0.3 s.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        stack.callback(meter.release)
+        # The autotuner tries workspaces as large as the free memory, and then does without them.
+        stack.enter_context(Patch(torch.backends.cudnn, 'benchmark', False))
+        model = run.bare_model
+        if run.is_wrapped:
+            stack.enter_context(stand_in_parameters(model, model.parameters()))
+        snapshot = stack.enter_context(snapshot_of(model, run.runner.message_hub))
+        sandbox = Sandbox(run, meter, snapshot)
+        stack.callback(sandbox.close)
+        yield sandbox

@@ -1,0 +1,178 @@
+"""Measuring trials: what a step takes on every rank, with the run's heaviest batches."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from mmengine.dist import get_world_size
+from mmengine.runner import ValLoop
+
+from mmadapt._batch import constraints, report
+from mmadapt._batch.heaviest import HeaviestBatches, largest_validation_batch
+from mmadapt._batch.options import Options
+from mmadapt._batch.ranks import on_every_rank
+from mmadapt._batch.samples import SampleFile
+from mmadapt._batch.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
+from mmadapt._core.bounds import Cap
+from mmadapt._core.plan import WHOLE, StepPlan
+from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
+from mmadapt._core.search import Trial
+from mmadapt._engine.config import buildable_recipe
+from mmadapt._engine.loader import rebuild_loader
+from mmadapt._engine.view import RunnerView
+from mmadapt._memory.meters import Meter
+
+
+class Trials:
+    """Runs trials on all ranks at once, and chooses nothing. Use :func:`trials_for`.
+
+    Attributes:
+        host_caps: The bounds that the workers' prefetched batches set.
+        measurements: For each size that was tried, the last measurement of each rank.
+    """
+
+    def __init__(
+        self, run: RunnerView, meter: Meter, options: Options, sandbox: Sandbox, samples: SampleFile
+    ) -> None:
+        self._run, self._meter, self._options = run, meter, options
+        self._sandbox, self._samples = sandbox, samples
+        self._recipe = buildable_recipe(run.runner.cfg)
+        self.measurements: dict[int, list[Measurement]] = {}
+        self.host_caps = [cap for caps in on_every_rank(self._load_samples) for cap in caps]
+
+    def warm_up(self, size: int) -> None:
+        """Take a first step, and then read the limit and the baseline. Call it before a trial."""
+        states = on_every_rank(partial(self._warm_up_here, size))
+        self._limits = [limit for limit, _ in states]
+        self.limit_bytes = min(self._limits)
+        self.ceiling_bytes = int(self._options.memory_fraction * self.limit_bytes)
+        self.baseline_bytes = self._on_tightest_rank([resident for _, resident in states])
+        report.log_start(
+            self._run.logger, self._options, self._meter, self.limit_bytes, self.ceiling_bytes
+        )
+
+    def train(self, size: int, plan: StepPlan = WHOLE) -> Trial:
+        """Try training steps on ``size`` samples, under the plan's remedies."""
+        start = time.perf_counter()
+        found = self.measurements[size] = on_every_rank(partial(self._train_here, size, plan))
+        peak = self._peak(found)
+        fits = peak is not None and peak <= self._options.memory_fraction * self.limit_bytes
+        trial = Trial(size, peak, fits, round(time.perf_counter() - start, 3))
+        speed = None if peak is None else self.samples_per_second(size)
+        report.log_trial(self._run.logger, trial, speed, found[0].needs_two_samples)
+        return trial
+
+    def validate(self) -> dict[str, Any] | None:
+        """Try validation at its largest. Returns ``peak_bytes`` and ``fits``, if it could run."""
+        loop = self._run.runner.val_loop
+        # A loop that runs its steps in its own way may need a state that the probe cannot set up.
+        if loop is None or type(loop).run_iter is not ValLoop.run_iter:
+            return None
+        outcomes = on_every_rank(self._validate_here)
+        found = [outcome for outcome in outcomes if isinstance(outcome, Measurement)]
+        if len(found) < len(outcomes):
+            problem = next(outcome for outcome in outcomes if isinstance(outcome, str))
+            self._run.logger.warning(f'AutoBatchSizeHook could not try validation: {problem}')
+            return None
+        validation = {
+            'peak_bytes': self._peak(found),
+            'fits': all(
+                each.peak_bytes is not None and each.peak_bytes <= limit
+                for each, limit in zip(found, self._limits)
+            ),
+        }
+        report.log_validation(self._run.logger, validation, self.limit_bytes, self._largest)
+        return validation
+
+    def samples_per_second(self, size: int) -> float:
+        """The speed of each rank in the trial at one size, without waiting for data."""
+        return size / max(each.step_seconds for each in self.measurements[size])
+
+    @property
+    def batches_vary(self) -> bool:
+        return any(source.vary for source in self._sources)
+
+    def _load_samples(self) -> list[Cap]:
+        runner, loaders = self._run.runner, self._run.train_loaders
+        configured = configured_batch_size(self._recipe)
+        sizes = loader_batch_sizes(self._recipe, configured)
+        self._sources = [
+            HeaviestBatches(
+                rebuild_loader(runner, spec, loader),
+                runner.hooks,
+                runner.max_iters * size * get_world_size(),
+                self._samples,
+            )
+            for (_, spec), loader, size in zip(loader_specs(self._recipe), loaders, sizes)
+        ]
+        sample_bytes = [source.sample_bytes for source in self._sources]
+        # On the CPU, the workers' batches come out of the same memory as the step.
+        shares_host = self._run.device.type == 'cpu' and self._options.memory_limit is None
+        self._loader_bytes_per_sample = shares_host * sum(
+            constraints.host_bytes_per_sample(loader, in_all) * size / configured
+            for loader, (_, in_all), size in zip(loaders, sample_bytes, sizes)
+        )
+        return constraints.host_caps(loaders, sample_bytes, configured)
+
+    def _batches(self, size: int) -> list[BatchMaker]:
+        sizes = loader_batch_sizes(self._recipe, size)
+        choices = [source.batches(each) for source, each in zip(self._sources, sizes)]
+
+        def make(turn: int) -> Any:
+            parts = [
+                source.collate(own[turn % len(own)]) for source, own in zip(self._sources, choices)
+            ]
+            return tuple(parts) if 'other_loaders' in self._recipe['train_cfg'] else parts[0]
+
+        return [partial(make, turn) for turn in range(max(map(len, choices)))]
+
+    def _read_limit(self) -> int:
+        self._meter.release()
+        available = self._meter.available_bytes()
+        return min(available, self._options.memory_limit or available)
+
+    def _warm_up_here(self, size: int) -> tuple[int, int]:
+        # The first step grows the CUDA context, so the limit is read again after it.
+        self._sandbox.warm_up(self._batches(size)[0], self._read_limit())
+        self._own_limit = self._read_limit()
+        return self._own_limit, self._sandbox.resident_bytes()
+
+    def _on_tightest_rank(self, used_bytes: Sequence[float]) -> int:
+        """The usage that would leave the lowest ceiling as little room as the tightest rank has."""
+        fraction, lowest = self._options.memory_fraction, min(self._limits)
+        return int(
+            max(used - fraction * (limit - lowest) for used, limit in zip(used_bytes, self._limits))
+        )
+
+    def _train_here(self, size: int, plan: StepPlan) -> Measurement:
+        measurement = self._sandbox.train(self._batches(size), self._own_limit, plan=plan)
+        if measurement.peak_bytes is not None:
+            measurement.peak_bytes += int(self._loader_bytes_per_sample * size)
+        return measurement
+
+    def _peak(self, measurements: Sequence[Measurement]) -> int | None:
+        peaks = [each.peak_bytes for each in measurements if each.peak_bytes is not None]
+        return self._on_tightest_rank(peaks) if len(peaks) == len(measurements) else None
+
+    def _validate_here(self) -> Measurement | str:
+        loader = self._run.loader('val')
+        try:
+            batches = largest_validation_batch(loader, self._samples)
+            self._largest = batches[0][0].index
+            makers = [partial(self._samples.collate, batch, loader) for batch in batches]
+            return self._sandbox.validate(makers, self._own_limit)
+        except Exception as error:
+            # This trial is advice. It may fail for want of a hook that real validation runs first.
+            return repr(error)
+
+
+@contextmanager
+def trials_for(run: RunnerView, meter: Meter, options: Options) -> Iterator[Trials]:
+    """Trials after which the Runner is as it was found."""
+    with tempfile.TemporaryFile() as file, sandbox_for(run, meter) as sandbox:
+        yield Trials(run, meter, options, sandbox, SampleFile(file))

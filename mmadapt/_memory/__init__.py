@@ -1,0 +1,1 @@
+"""Measuring memory, limiting it, and recognising its end."""

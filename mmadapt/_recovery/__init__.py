@@ -1,0 +1,1 @@
+"""OOMRecoveryHook: retries, back-off, and stopping the other ranks."""

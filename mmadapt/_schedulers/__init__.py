@@ -1,0 +1,1 @@
+"""The warmup schedulers and their curves."""

@@ -1,0 +1,176 @@
+"""Cheap backups of what a step may change before it updates the weights.
+
+One is taken at every step, so these loops are written for speed, and small tensors are copied
+together in one kernel.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.model import BaseAveragedModel
+from torch import nn
+
+from mmadapt import _torch
+
+_SMALL_ELEMENTS = 2**14
+_IMMUTABLE = frozenset((str, bytes, int, float, bool, type(None)))
+_NOT_DATA = (type, FunctionType, ModuleType, nn.Module)
+
+
+class TensorCopies:
+    """Copies of tensors' values, to be written back in place."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], on_host: bool) -> None:
+        self._alone: list[tuple[torch.Tensor, torch.Tensor]] = []
+        groups = defaultdict(list)
+        with torch.no_grad():
+            for tensor in tensors:
+                if tensor.numel() > _SMALL_ELEMENTS or tensor.layout is not torch.strided:
+                    device = 'cpu' if on_host else tensor.device
+                    self._alone.append((tensor, tensor.to(device, copy=True)))
+                else:
+                    groups[tensor.dtype, tensor.device].append(tensor)
+            self._together = [
+                (group, [tensor.shape for tensor in group], _torch.concatenate_flat(group))
+                for group in groups.values()
+            ]
+
+    def restore(self) -> None:
+        for tensor, saved in self._alone:
+            _write_back(tensor, saved)
+        for group, shapes, flat in self._together:
+            values = flat.split([shape.numel() for shape in shapes])
+            for tensor, shape, saved in zip(group, shapes, values):
+                _write_back(tensor, saved.view(shape))
+
+
+@torch.no_grad()
+def _write_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    # An expanded tensor cannot be written to, and one that changed shape has no room.
+    if tensor.shape == saved.shape and (
+        tensor.layout is not torch.strided or 0 not in tensor.stride()
+    ):
+        tensor.copy_(saved)
+    else:
+        tensor.data = saved.to(tensor.device, copy=True)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, (list, np.ndarray)):
+        container[:] = contents
+    else:
+        container.clear()
+        container.update(contents)
+
+
+class BatchBackup:
+    """A batch's containers, data elements, tensors and arrays.
+
+    Args:
+        batch: The collated batch.
+        copy_large: Whether to copy images and masks too. A model on an accelerator works on its
+            own copies of those, so they are only watched.
+    """
+
+    def __init__(self, batch: Any, copy_large: bool) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        tensors, seen, pending = [], set(), [batch]
+        while pending:
+            node = pending.pop()
+            if type(node) in _IMMUTABLE or id(node) in seen:
+                continue
+            seen.add(id(node))
+            if isinstance(node, tuple):
+                pending.extend(node)
+            elif isinstance(node, (dict, list, set)):
+                self._containers.append((node, node.copy()))
+                if not isinstance(node, set):
+                    pending.extend(node.values() if isinstance(node, dict) else node)
+            elif isinstance(node, torch.Tensor):
+                if copy_large or node.numel() <= _SMALL_ELEMENTS or node.is_inference():
+                    tensors.append(node)
+                else:
+                    self._versions.append((node, _torch.version_of(node)))
+            elif isinstance(node, np.ndarray):
+                if (
+                    (copy_large or node.size <= _SMALL_ELEMENTS)
+                    and node.ndim
+                    and node.flags.writeable
+                ):
+                    self._containers.append((node, node.copy()))
+            elif hasattr(node, '__dict__') and not isinstance(node, _NOT_DATA):
+                pending.append(vars(node))
+        self._tensors = TensorCopies(tensors, on_host=True)
+
+    def lost_a_tensor(self) -> bool:
+        """Whether a tensor that was only watched has been written to."""
+        return any(_torch.version_of(tensor) != version for tensor, version in self._versions)
+
+    def restore(self) -> None:
+        for container, contents in self._containers:
+            _refill(container, contents)
+        self._tensors.restore()
+
+
+class ModuleBackup:
+    """The buffers and plain attributes of a module and of everything in it."""
+
+    def __init__(self, root: nn.Module, on_host: bool) -> None:
+        self.parameters: list[Any] = []
+        self._dicts: list[tuple[dict, dict]] = []
+        tensors: list[Any] = []
+        averages: list[Any] = []
+        modules: list[Any] = [root]
+        for module in modules:
+            if module is None:
+                continue
+            state = module.__dict__
+            self._dicts.append((state, state.copy()))
+            if children := state[_torch.MODULES]:
+                modules.extend(children.values())
+                if isinstance(module, BaseAveragedModel):
+                    averages += [module.steps, *module.parameters()]
+            if parameters := state[_torch.PARAMETERS]:
+                self.parameters.extend(parameters.values())
+            if buffers := state[_torch.BUFFERS]:
+                if isinstance(buffers, dict):  # those of a scripted module are not
+                    self._dicts.append((buffers, dict(buffers)))
+                tensors.extend(buffers.values())
+            if torch.Tensor in map(type, state.values()):
+                tensors += [value for value in state.values() if _is_plain_tensor(value)]
+        self._tensors = TensorCopies([t for t in tensors if t is not None], on_host)
+        self._averages = TensorCopies(averages, on_host)
+
+    def restore(self) -> None:
+        for attributes, contents in self._dicts:
+            _refill(attributes, contents)
+        self._tensors.restore()
+        self.restore_averages()
+
+    def restore_averages(self) -> None:
+        """Take back the update that a momentum encoder (MoCo, BYOL) makes in each forward pass."""
+        self._averages.restore()
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.grad_fn is None
+
+
+class GradientBackup:
+    """The gradients that earlier iterations have accumulated. Usually there are none."""
+
+    def __init__(self, parameters: list[Any], on_host: bool) -> None:
+        self._gradients = [(p, p.grad) for p in parameters if p is not None]
+        self._values = TensorCopies([g for _, g in self._gradients if g is not None], on_host)
+
+    def restore(self) -> None:
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        self._values.restore()

@@ -1,0 +1,102 @@
+"""Every use of torch's private names. ``tests/contract/test_torch.py`` pins each of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _global_forward_hooks
+from torch.utils.data import DataLoader
+
+BatchNorm = _BatchNorm
+disable_dynamo = torch._disable_dynamo
+is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_compiling
+
+# Where a module's __dict__ keeps its children, parameters and buffers.
+MODULES, PARAMETERS, BUFFERS = '_modules', '_parameters', '_buffers'
+# The methods that DistributedDataParallel.forward calls around the module's own.
+DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'
+# The ProcessGroup methods behind all_gather_into_tensor and reduce_scatter_tensor.
+ALL_GATHER_INTO, REDUCE_SCATTER_FROM = '_allgather_base', '_reduce_scatter_base'
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A counter that every in-place operation advances."""
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def concatenate_flat(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A flat copy of tensors of one dtype and device, with no Python loop over them."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat  # of one tensor, it is a view
+
+
+@contextmanager
+def after_every_forward(key: int, hook: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """A global forward hook. Under a new ``key`` each time, torch.compile would compile again."""
+    _global_forward_hooks[key] = hook
+    try:
+        yield
+    finally:
+        del _global_forward_hooks[key]
+
+
+def attach_cuda_oom_observer(observer: Callable[[int, int, int, int], None]) -> None:
+    """Have the allocator report the device and the requested, allowed and free bytes of an OOM."""
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined]
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """False for an optimizer whose constructor never ran torch's."""
+    return hasattr(optimizer, '_optimizer_step_pre_hooks')
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collectives_started(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def default_store() -> Any:
+    """The key-value store that the ranks met through."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def delays_all_reduce(ddp: Any) -> bool:
+    return bool(ddp._delay_all_reduce_params)
+
+
+def move_inputs(inputs: tuple, kwargs: dict, device: torch.device) -> tuple[Any, Any]:
+    """Move a forward pass's arguments as DDP does."""
+    moved_inputs, moved_kwargs = torch.distributed.utils._to_kwargs(inputs, kwargs, device, False)
+    return moved_inputs[0], moved_kwargs[0]
+
+
+def stop_workers(iterator: Any) -> None:
+    """Stop the worker processes of a loader's iterator, if it has any."""
+    if hasattr(iterator, '_shutdown_workers'):
+        iterator._shutdown_workers()
+
+
+class ReindexedLoader(DataLoader):
+    """A copy of ``loader`` over ``dataset``, whose batches of indices come from ``indices``."""
+
+    indices: Any
+
+    def __init__(self, loader: DataLoader, dataset: Any) -> None:
+        # Copying the attributes keeps every option, in every version of torch.
+        vars(self).update(vars(loader), dataset=dataset, _iterator=None)
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.indices

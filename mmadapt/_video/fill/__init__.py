@@ -1,0 +1,1 @@
+"""Filling the cache ahead of a run."""

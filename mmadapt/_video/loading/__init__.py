@@ -1,0 +1,1 @@
+"""The loader's side: collation through shared memory, prefetch and statistics."""

@@ -1,0 +1,47 @@
+"""How many batches each worker may have ready.
+
+With the cache, most samples cost almost nothing and a few cost a whole decode. Batches arrive in
+order, so a short queue makes the model wait whenever a few of those decodes fall together.
+"""
+
+from __future__ import annotations
+
+import math
+import shutil
+from types import SimpleNamespace
+
+from torch.utils.data import DataLoader
+
+from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._engine.rng import preserve_rng
+from mmadapt._video.namespace import Namespace
+
+_TORCH_DEFAULT = 2
+_SAMPLES_PER_WORKER = 48
+_BYTES_PER_WORKER = 256 * 2**20
+_SHARE_OF_SHARED_MEMORY = 0.25
+_TYPICAL_VIDEO = SimpleNamespace(total_frames=300, avg_fps=30.0, shape=(720, 1280, 3))
+
+
+def prefetch_factor(loader: DataLoader, namespace: Namespace, ranks_here: int) -> int | None:
+    """A deeper queue for small batches, unless the user has chosen one or memory is short."""
+    if loader.prefetch_factor != _TORCH_DEFAULT or not (loader.num_workers and loader.batch_size):
+        return loader.prefetch_factor
+    try:
+        spare = shutil.disk_usage('/dev/shm').free * _SHARE_OF_SHARED_MEMORY
+        with preserve_rng():
+            sample_bytes = max(_sample_bytes(namespace, at) for at in (0, namespace.size - 1))
+    except Exception:
+        return loader.prefetch_factor  # The pipeline may not suit a typical video.
+    room = min(_BYTES_PER_WORKER, spare / (loader.num_workers * ranks_here))
+    wanted = math.ceil(_SAMPLES_PER_WORKER / loader.batch_size)
+    return max(_TORCH_DEFAULT, min(wanted, int(room / sample_bytes / loader.batch_size)))
+
+
+def _sample_bytes(namespace: Namespace, sample: int) -> float:
+    """An estimate that opens no video."""
+    builder = namespace.builder(SampleKey(sample, 0))
+    if builder is None:
+        return math.inf
+    builder.video, builder.stores_crops = _TYPICAL_VIDEO, False
+    return builder.raw_bytes(SampleKey(sample, 0))

@@ -1,0 +1,1 @@
+"""Splitting the user's pipeline, seeding it, decoding, and building clips."""

@@ -1,0 +1,1 @@
+"""What to keep: the budget, and the epochs that one decode serves."""

@@ -1,0 +1,46 @@
+"""The names of the cache's files. Nothing with another name is ever counted or deleted."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+ROOT_NAME = 'mmadapt-frames'
+RECORD_SUFFIX = '.safetensors'
+TEMPORARY_SUFFIX = '.tmp'
+_NAMESPACE = re.compile(r'(train|val)-[0-9a-f]{16}')
+_EPOCH = re.compile(r'0|[1-9][0-9]*')
+_FILE = re.compile(r'[0-9]+\.(safetensors|[0-9a-f]{12}\.(tmp|read))')
+
+BLOCK_BYTES = 4096
+_ENTRY_BYTES = 256
+
+
+def footprint(size: int) -> int:
+    """What a file is charged: whole blocks, and room for its name in its folder."""
+    return -(-size // BLOCK_BYTES) * BLOCK_BYTES + _ENTRY_BYTES if size else 0
+
+
+def list_namespaces(root: str) -> list[str]:
+    return [
+        entry.name for entry in _entries(root, _NAMESPACE) if entry.is_dir(follow_symlinks=False)
+    ]
+
+
+def list_epochs(root: str, namespace: str) -> list[int]:
+    entries = _entries(f'{root}/{namespace}', _EPOCH)
+    return sorted(int(entry.name) for entry in entries if entry.is_dir(follow_symlinks=False))
+
+
+def list_files(root: str, namespace: str, epoch: int) -> Iterator[os.DirEntry]:
+    entries = _entries(f'{root}/{namespace}/{epoch}', _FILE)
+    return (entry for entry in entries if entry.is_file(follow_symlinks=False))
+
+
+def _entries(folder: str, pattern: re.Pattern[str]) -> Iterator[os.DirEntry]:
+    try:
+        with os.scandir(folder) as entries:
+            yield from (entry for entry in entries if pattern.fullmatch(entry.name))
+    except (FileNotFoundError, NotADirectoryError):
+        return
