@@ -12,8 +12,8 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
+from mmadapt._cli.batch_size import batch_size_hooks
 from mmadapt._cli.config import add_config_arguments, load_config
-from mmadapt._cli.train import batch_size_hooks
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import is_unset
 from mmadapt._engine.lr_trace import is_epoch_based, scheduler_cfgs, trace_lrs

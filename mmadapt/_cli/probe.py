@@ -16,8 +16,8 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt import AutoBatchSizeHook, FrameCacheHook
+from mmadapt._cli.batch_size import batch_size_hooks, set_hook_mode
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
-from mmadapt._cli.train import batch_size_hooks, set_hook_mode
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import is_unset
 from mmadapt._engine.config import buildable_recipe

@@ -7,17 +7,16 @@ import os
 from typing import Any
 
 import torch
-from mmengine.config import Config, ConfigDict
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed
 from mmengine.runner import find_latest_checkpoint
 
-from mmadapt import AutoBatchSizeHook
+from mmadapt._cli.batch_size import add_batch_size_arguments, apply_batch_size_arguments
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import type_name
 
-_HOOK = 'mmadapt.AutoBatchSizeHook'
 _LAUNCHER_VARIABLES = {
     'pytorch': ('RANK', 'tools/dist_train.sh or torchrun'),
     'slurm': ('SLURM_PROCID', 'srun'),
@@ -29,13 +28,7 @@ def add_parser(subparsers: Any) -> None:
     summary = "train a config of any toolbox, as the toolbox's own train.py would"
     parser = subparsers.add_parser('train', help=summary, description=summary)
     add_config_arguments(parser)
-    parser.add_argument(
-        '--auto-adapt-batch-size',
-        type=str.capitalize,
-        choices=['None', 'Safe', 'Full'],
-        help='add AutoBatchSizeHook or set its mode: Safe only shrinks the batch, Full also grows '
-        'it, None turns the hook off (default: as the config says)',
-    )
+    add_batch_size_arguments(parser)
     parser.add_argument('--work-dir', metavar='D', help='the folder for logs and checkpoints')
     parser.add_argument(
         '--resume',
@@ -76,8 +69,7 @@ def configure(args: argparse.Namespace) -> Config:
     """Load the config and apply the flags, which win over ``--cfg-options``."""
     cfg = load_config(args)
     _set_launcher(cfg, args.launcher or cfg.launcher)
-    if args.auto_adapt_batch_size is not None:
-        set_hook_mode(cfg, args.auto_adapt_batch_size.lower())
+    apply_batch_size_arguments(cfg, args)
     if args.amp:
         _enable_amp(cfg)
     if args.auto_scale_lr:
@@ -85,27 +77,6 @@ def configure(args: argparse.Namespace) -> Config:
     if args.resume is not None:
         _resume(cfg, args.resume)
     return cfg
-
-
-def batch_size_hooks(cfg: Config) -> list[ConfigDict]:
-    """The config's AutoBatchSizeHook entries, in any of their spellings and places."""
-    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]
-    return [hook for hook in hooks if isinstance(hook, dict) and _is_ours(hook.get('type'))]
-
-
-def set_hook_mode(cfg: Config, mode: str) -> None:
-    """Set the mode of the config's AutoBatchSizeHook, or add one after the other hooks."""
-    hooks = batch_size_hooks(cfg)
-    for hook in hooks:
-        hook['mode'] = mode
-    if not hooks and mode != 'none':
-        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), dict(type=_HOOK, mode=mode)]
-
-
-def _is_ours(kind: object) -> bool:
-    if isinstance(kind, type):
-        return issubclass(kind, AutoBatchSizeHook)
-    return type_name({'type': kind}) == AutoBatchSizeHook.__name__
 
 
 def _set_launcher(cfg: Config, launcher: str) -> None:

@@ -128,6 +128,12 @@ def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+def release_cached_memory(device: torch.device) -> None:
+    trim_heap()
+    if device.type == 'cuda':
+        torch.cuda.empty_cache()
+
+
 def trim_heap() -> None:
     """Give the memory that glibc has freed back to the kernel."""
     if sys.platform == 'linux' and hasattr(_c_library(), 'malloc_trim'):

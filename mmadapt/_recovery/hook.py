@@ -4,37 +4,43 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from mmengine.dist import get_rank, get_world_size
-from mmengine.hooks import Hook
-from mmengine.model import MMDistributedDataParallel
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes
-from mmadapt._engine import mid_epoch
-from mmadapt._engine.optim import wrappers_of
-from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
-from mmadapt._memory.limit import memory_guard, trim_heap
+from mmadapt._memory.limit import memory_guard, release_cached_memory
 from mmadapt._recovery import report
 from mmadapt._recovery.backoff import Backoff
+from mmadapt._recovery.checkpoint import CheckpointOnStop
 from mmadapt._recovery.errors import OOMRecoveryError
 from mmadapt._recovery.retry import Retries
 from mmadapt._recovery.stop_signal import StopSignal
 from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.step import EvalStep, Limit, Step, TrainStep
 
-_PROGRESS_KEY = 'mmadapt_oom'
 _LOOP_NAMES = {'train': 'training', 'val': 'validation', 'test': 'test'}
 
 
+class _GaveUpError(Exception):
+    """Carries a step that cannot be recovered out to where the run is stopped."""
+
+    def __init__(self, problem: str, step: Step, retries: Retries) -> None:
+        super().__init__(problem)
+        self.step, self.retries = step, retries
+
+
 @HOOKS.register_module()
-class OOMRecoveryHook(Hook):
+class OOMRecoveryHook(CheckpointOnStop):
     """Runs a step that ran out of memory again, as micro-batches with one optimizer step.
 
     No sample is skipped, and the iteration count and the schedule stay as they are. The whole
@@ -53,13 +59,12 @@ class OOMRecoveryHook(Hook):
     priority = 'LOWEST'
 
     def __init__(self, *, memory_limit: int | float | str | None = None) -> None:
+        super().__init__()
         self.memory_limit = (
             None if is_unset(memory_limit) else parse_bytes(memory_limit, 'memory_limit')
         )
         self._limit: Limit = nullcontext
         self._stop_signal: StopSignal | None = None
-        self._patch: Patch | None = None
-        self._resumed_progress: dict | None = None
         self._start_afresh(torch.device('cpu'))
 
     def _start_afresh(self, device: torch.device) -> None:
@@ -92,30 +97,6 @@ class OOMRecoveryHook(Hook):
         else:
             runner.logger.info(text)
 
-    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._resumed_progress = checkpoint.get('meta', {}).get(_PROGRESS_KEY)
-
-    def before_train(self, runner: Runner) -> None:
-        self._training = True
-
-    def after_train(self, runner: Runner) -> None:
-        self._training = False
-
-    def before_train_epoch(self, runner: Runner) -> None:
-        self._epoch_start = mid_epoch.SchedulePosition(runner)
-        progress, self._resumed_progress = self._resumed_progress, None
-        if not progress or not RunnerView(runner).is_resumed or not progress['batches_done']:
-            return
-        if (progress['epoch_start'], progress['epoch_length']) == (
-            runner.iter,
-            len(runner.train_dataloader),
-        ):
-            runner.logger.info(
-                f'Passing over the {progress["batches_done"]} batches of this epoch that were '
-                'trained before memory ran out.'
-            )
-            mid_epoch.skip_first_batches(runner, progress['batches_done'])
-
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self._protect_next_step(runner, 'train', batch_idx)
 
@@ -126,46 +107,38 @@ class OOMRecoveryHook(Hook):
         self._protect_next_step(runner, 'test', batch_idx)
 
     def _protect_next_step(self, runner: Runner, loop: str, batch_idx: int) -> None:
-        """Wrap one call only, so that the model is as it was for probes, copies and checkpoints."""
-        if self._patch is not None:
-            self._patch.undo()
-        model, name = runner.model, f'{loop}_step'
-        method = getattr(model, name)
-        loader = RunnerView(runner).loader(loop)
-
-        def protected(data: Any, *args: Any, **kwargs: Any) -> Any:
-            patch.undo()
-
-            def call(batch: Any) -> Any:
-                return method(batch, *args, **kwargs)
-
-            call.__wrapped__ = method  # type: ignore[attr-defined]
-            common = (model, call, data, loader, self._limit, self._copy_large)
-            step = (
-                TrainStep(*common, optim_wrapper=args[0] if args else kwargs['optim_wrapper'])
-                if loop == 'train'
-                else EvalStep(*common)
+        for layer, wrapper in ((Layer.RETRY, self._retry), (Layer.STOP, self._stop_on_failure)):
+            wrap_next_call(
+                runner.model, f'{loop}_step', layer, partial(wrapper, runner, loop, batch_idx)
             )
-            try:
-                return self._run(runner, loop, batch_idx, step)
-            except BaseException as error:
-                reason = self._close_stop_signal()
-                if (
-                    reason
-                    and isinstance(error, RuntimeError)
-                    and type(error) is not OOMRecoveryError
-                ):
-                    raise OOMRecoveryError(reason) from error  # the peer's exit broke a collective
-                raise
 
-        self._patch = patch = Patch(model, name, protected)
-
-    def _run(self, runner: Runner, loop: str, batch_idx: int, step: Step) -> Any:
+    def _retry(
+        self,
+        runner: Runner,
+        loop: str,
+        batch_idx: int,
+        method: Any,
+        data: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         if self._stop_signal is not None and self._stop_signal.reason is not None:
             raise OOMRecoveryError(self._stop_signal.reason)
+
+        def call(batch: Any) -> Any:
+            return method(batch, *args, **kwargs)
+
+        call.__wrapped__ = method  # type: ignore[attr-defined]
+        loader = RunnerView(runner).loader(loop)
+        common = (runner.model, call, data, loader, self._limit, self._copy_large)
+        step = (
+            TrainStep(*common, optim_wrapper=args[0] if args else kwargs['optim_wrapper'])
+            if loop == 'train'
+            else EvalStep(*common)
+        )
         backoff = self._backoffs[loop]
         plan_before = backoff.plan
-        retries = Retries(step, backoff, self._release)
+        retries = Retries(step, backoff, partial(release_cached_memory, self._device))
         try:
             result = retries.run()
         except CannotRecoverError as error:
@@ -182,14 +155,35 @@ class OOMRecoveryHook(Hook):
             if backoff.plan is not None:
                 self._split_steps[loop] += 1
             return result
+        raise _GaveUpError(problem, step, retries)
+
+    def _stop_on_failure(
+        self,
+        runner: Runner,
+        loop: str,
+        batch_idx: int,
+        step: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        try:
+            return step(*args, **kwargs)
+        except _GaveUpError as error:
+            failure = error.with_traceback(None)
+        except BaseException as error:
+            reason = self._close_stop_signal()
+            if reason and isinstance(error, RuntimeError) and type(error) is not OOMRecoveryError:
+                raise OOMRecoveryError(reason) from error  # the peer's exit broke a collective
+            raise
+        retries = failure.retries
 
         def explain() -> str:
             loader = RunnerView(runner).loader(loop)
             sentences = (
-                f'Out of memory at {_place(runner, loop, batch_idx)}, and {problem}.',
-                report.describe_samples(step.batch, retries.culprit, loader, batch_idx),
+                f'Out of memory at {_place(runner, loop, batch_idx)}, and {failure}.',
+                report.describe_samples(failure.step.batch, retries.culprit, loader, batch_idx),
                 f'memory_limit is {format_bytes(self.memory_limit)}.' if self.memory_limit else '',
-                self._save(runner, loop, retries.weights_intact),
+                self.save_on_stop(runner, loop, retries.weights_intact),
                 'Use smaller inputs, AMP, activation checkpointing or more memory.'
                 if retries.culprit is not None
                 else 'Use a smaller batch size or more memory.',
@@ -199,43 +193,9 @@ class OOMRecoveryHook(Hook):
         if retries.trace is not None:
             runner.logger.error(f'The last attempt failed here:\n{"".join(retries.trace.format())}')
         reason = (self._stop_signal and self._stop_signal.send(explain)) or explain()
+        self._close_stop_signal()
         runner.logger.error(reason)
         raise OOMRecoveryError(reason) from retries.error
-
-    def _save(self, runner: Runner, loop: str, weights_intact: bool) -> str:
-        """Write a checkpoint if that is sound, and say what was done."""
-        if not self._training:
-            return ''
-        if not weights_intact:
-            return 'No checkpoint was saved, because the weights may be half updated.'
-        if _is_sharded(runner):
-            return 'No checkpoint was saved, because one rank does not hold all of the state.'
-        position, meta = mid_epoch.SchedulePosition(runner), {}
-        if loop == 'train' and not RunnerView(runner).counts_iterations:
-            # mmengine can only resume an epoch from its start, so the schedule must stand there.
-            position = self._epoch_start
-            only_in_gradients = runner.iter % RunnerView(runner).accumulation
-            meta[_PROGRESS_KEY] = dict(
-                epoch_start=position.iter,
-                epoch_length=len(runner.train_dataloader),
-                batches_done=max(0, runner.iter - only_in_gradients - position.iter),
-            )
-        try:
-            runner.model.zero_grad()
-            self._release()
-            if loop == 'val':
-                mid_epoch.leave_validation(runner)
-            path = mid_epoch.save_from_this_rank(
-                runner, position, f'oom_iter_{runner.iter}.pth', meta
-            )
-        except Exception as error:  # the OOM is the news, so this must not replace it
-            return f'Saving a checkpoint failed too ({type(error).__name__}: {error}).'
-        return f'Saved {path}; continue from it with --resume.'
-
-    def _release(self) -> None:
-        trim_heap()
-        if self._device.type == 'cuda':
-            torch.cuda.empty_cache()
 
     def _close_stop_signal(self) -> str | None:
         """Stop listening to the other ranks. Returns the reason if one of them has stopped."""
@@ -244,15 +204,6 @@ class OOMRecoveryHook(Hook):
             return None
         signal.close()
         return signal.reason
-
-
-def _is_sharded(runner: Runner) -> bool:
-    if get_world_size() == 1:
-        return False
-    optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
-    return not isinstance(runner.model, MMDistributedDataParallel) or any(
-        hasattr(optimizer, 'consolidate_state_dict') for optimizer in optimizers
-    )
 
 
 def _place(runner: Runner, loop: str, batch_idx: int) -> str:

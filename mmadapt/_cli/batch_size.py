@@ -1,0 +1,48 @@
+"""The flags that add AutoBatchSizeHook to a config, or set its options."""
+
+from __future__ import annotations
+
+import argparse
+
+from mmengine.config import Config, ConfigDict
+
+from mmadapt import AutoBatchSizeHook
+from mmadapt._core.recipe import type_name
+
+_HOOK = 'mmadapt.AutoBatchSizeHook'
+
+
+def add_batch_size_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--auto-adapt-batch-size',
+        type=str.capitalize,
+        choices=['None', 'Safe', 'Full'],
+        help='add AutoBatchSizeHook or set its mode: Safe only shrinks the batch, Full also grows '
+        'it, None turns the hook off (default: as the config says)',
+    )
+
+
+def apply_batch_size_arguments(cfg: Config, args: argparse.Namespace) -> None:
+    if args.auto_adapt_batch_size is not None:
+        set_hook_mode(cfg, args.auto_adapt_batch_size.lower())
+
+
+def batch_size_hooks(cfg: Config) -> list[ConfigDict]:
+    """The config's AutoBatchSizeHook entries, in any of their spellings and places."""
+    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]
+    return [hook for hook in hooks if isinstance(hook, dict) and _is_ours(hook.get('type'))]
+
+
+def set_hook_mode(cfg: Config, mode: str) -> None:
+    """Set the mode of the config's AutoBatchSizeHook, or add one after the other hooks."""
+    hooks = batch_size_hooks(cfg)
+    for hook in hooks:
+        hook['mode'] = mode
+    if not hooks and mode != 'none':
+        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), dict(type=_HOOK, mode=mode)]
+
+
+def _is_ours(kind: object) -> bool:
+    if isinstance(kind, type):
+        return issubclass(kind, AutoBatchSizeHook)
+    return type_name({'type': kind}) == AutoBatchSizeHook.__name__
