@@ -27,9 +27,10 @@ def test_a_patch_leaves_its_target_as_it_was(target, name):
 
 
 def test_a_property_is_set_through_its_setter():
-    with Patch(torch.backends.cudnn, 'benchmark', True):
-        assert torch._C._get_cudnn_benchmark()
-    assert not torch._C._get_cudnn_benchmark()
+    before = torch._C._get_cudnn_benchmark()
+    with Patch(torch.backends.cudnn, 'benchmark', not before):
+        assert torch._C._get_cudnn_benchmark() is not before
+    assert torch._C._get_cudnn_benchmark() is before
 
 
 def test_stand_ins_share_memory_ties_and_attributes():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mmadapt import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._engine.lr_trace import trace_lrs
-from mmadapt._schedulers.warmup import curves
+from mmadapt._schedulers import curves
 
 from .harness import COSINE, EXPONENTIAL, RECIPES, advance, build, half_cosine, trace
 
