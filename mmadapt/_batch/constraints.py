@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mmengine.dist import all_gather_object, get_world_size
 from torch.utils.data import DataLoader
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from mmadapt._batch.options import Options
 from mmadapt._core import bounds
 from mmadapt._core.bounds import Cap, Requirement
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes
 from mmadapt._core.rescale import shortest_epoch
 from mmadapt._engine.config import class_names, lineage
@@ -28,6 +30,39 @@ def base_size(run: RunnerView, options: Options) -> float:
     if options.base_batch_size is None:
         return configured_batch_size(run.recipe)
     return options.base_batch_size / (get_world_size() * run.accumulation)
+
+
+def scale_at(run: RunnerView, options: Options, size: int) -> float:
+    """k, for this batch size on each rank."""
+    base, rule = base_size(run, options), run.runner.auto_scale_lr or {}
+    if rule.get('enable'):
+        # On the way to auto_scale_lr's base, mmengine scales the LR, and the lengths are as tuned.
+        base = sorted([base, size, rule['base_batch_size'] / get_world_size()])[1]
+    return size / base
+
+
+def piece_sizes(run: RunnerView, options: Options, share: int) -> list[int]:
+    """The sizes, ascending, into which a rank's ``share`` of the global batch can be cut."""
+    requirements = [bounds.multiple_of(options.multiple_of, 'multiple_of')]
+    requirements += [*_model_requirements(run), *_sampler_requirements(run.loader())]
+    sizes = [
+        size
+        for size in range(options.min_batch_size, min(options.max_batch_size or share, share) + 1)
+        if share % size == 0 and all(need.holds(size) for need in requirements)
+    ]
+    if not sizes:
+        needs = ''.join(f', and {need.description}' for need in requirements)
+        raise AdaptError(
+            f"No size of piece divides each rank's {share} samples, lies between min_batch_size "
+            f'and max_batch_size{needs}.'
+        )
+    return sizes
+
+
+def _sampler_requirements(loader: DataLoader) -> list[Requirement]:
+    if counts := getattr(index_sampler(loader), 'num_per_source', None):
+        return [bounds.multiple_of(sum(counts) // math.gcd(*counts), "the sampler's source_ratio")]
+    return []
 
 
 def size_limits(run: RunnerView, options: Options) -> tuple[list[Cap], list[Requirement]]:
@@ -56,9 +91,7 @@ def size_limits(run: RunnerView, options: Options) -> tuple[list[Cap], list[Requ
 
     model_needs = _model_requirements(run)
     requirements = [bounds.multiple_of(options.multiple_of, 'multiple_of'), *model_needs]
-    if counts := getattr(index_sampler(loader), 'num_per_source', None):
-        step = sum(counts) // math.gcd(*counts)
-        requirements.append(bounds.multiple_of(step, "the sampler's source_ratio"))
+    requirements += _sampler_requirements(loader)
 
     def model_accepts(size: int) -> bool:
         return all(need.holds(size) for need in model_needs)
@@ -112,6 +145,17 @@ def _other_loader_requirement(recipe: dict, place: int, loader: DataLoader) -> R
 def batches_in_flight(loader: DataLoader) -> int:
     """The batches that wait in shared memory: prefetched, in use, and just used."""
     return loader.num_workers * (loader.prefetch_factor or 0) + 2 if loader.num_workers else 0
+
+
+def shorter_queue(loader: DataLoader, room: float) -> tuple[dict[str, Any], float]:
+    """The options that keep a share ``room`` of the batches in flight, and the share they keep."""
+    before = batches_in_flight(loader)
+    if room >= 1 or not before:
+        return {}, 1.0
+    workers = min(loader.num_workers, math.floor(room * before) - 2)
+    if workers < 1:
+        return dict(num_workers=0, persistent_workers=False, prefetch_factor=None), 0.0
+    return dict(num_workers=workers, prefetch_factor=1), (workers + 2) / before
 
 
 def host_bytes_per_sample(loader: DataLoader, sample_bytes: float) -> float:

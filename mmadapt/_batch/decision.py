@@ -9,7 +9,9 @@ from typing import Any
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.search import Trial
 
-VERSION = 1
+VERSION = 2
+# A reader of version 1 would resume a planned run without its plan.
+_SINCE_VERSION_2 = ('recipe', 'plan', 'plans', 'differences')
 META_KEY = 'mmadapt'
 
 
@@ -29,16 +31,25 @@ class Decision:
     ceiling_bytes: int | None = None
     validation: dict[str, Any] | None = None
     changes: list[dict[str, Any]] = field(default_factory=list)
+    recipe: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None
+    plans: list[dict[str, Any]] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
 
     def to_plain(self) -> dict[str, Any]:
-        return {'version': VERSION, **asdict(self)}
+        if self.plan is not None:
+            return {'version': VERSION, **asdict(self)}
+        return {
+            'version': 1,
+            **{k: v for k, v in asdict(self).items() if k not in _SINCE_VERSION_2},
+        }
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Decision:
-        if plain.get('version') != VERSION:
+        if plain.get('version') not in range(1, VERSION + 1):
             raise AdaptError(
                 f"The checkpoint's batch-size record has version {plain.get('version')!r}, and "
-                f'this mmadapt reads version {VERSION}. Upgrade mmadapt to resume it.'
+                f'this mmadapt reads up to version {VERSION}. Upgrade mmadapt to resume it.'
             )
         known = {each.name: plain[each.name] for each in fields(cls) if each.name in plain}
         return cls(**{**known, 'trials': [Trial(**trial) for trial in plain['trials']]})
@@ -51,3 +62,5 @@ class Choice:
     decision: Decision
     samples_per_second: float
     batches_vary: bool
+    loader_options: dict[str, Any] = field(default_factory=dict)
+    configured_samples_per_second: float | None = None

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from mmadapt._batch import report, resume
+from mmadapt._batch import advice, plan_report, report, resume
 from mmadapt._batch.decision import META_KEY, Choice, Decision
 from mmadapt._batch.largest_batch import choose_largest_batch
-from mmadapt._batch.options import Options
+from mmadapt._batch.options import RECIPE_MODES, Options
+from mmadapt._batch.plan_hook import StepPlanHook
+from mmadapt._batch.planned_recipe import add_recovery, planned_recipe
 from mmadapt._batch.plot import plot_trials
+from mmadapt._batch.recipe_batch import choose_plan, recipe_batch_of
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import adapt
 from mmadapt._engine.config import publish_config
-from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory import host
 from mmadapt._memory.limit import trim_heap
-from mmadapt._memory.meters import CpuMeter, meter_for
+from mmadapt._memory.meters import CpuMeter, Meter, meter_for
 
 # On the CPU, malloc keeps freed memory in pieces that a step of another shape cannot use, and a run
 # would creep past its limit. The heap is trimmed when it holds this share of the ceiling.
@@ -37,25 +39,28 @@ _HEAP_SHARE_OF_VARYING_STEPS = 0.8
 
 @HOOKS.register_module()
 class AutoBatchSizeHook(Hook):
-    """Measure memory before training, pick the batch size and rescale the recipe to it.
+    """Measure memory before training, and fit the run to the device.
 
     Training then equals, bit for bit, training the ``adapted_config.py`` that the hook writes into
-    the work directory. A resumed run takes the decision from its checkpoint.
+    the work directory. A resumed run takes its global batch from its checkpoint.
 
     Args:
-        mode: ``'full'`` grows or shrinks the batch, ``'safe'`` only shrinks it, and ``'none'`` or
-            ``None`` turns the probe off.
+        mode: ``'auto'`` trains at the global batch that the recipe was tuned for, in the fastest
+            pieces that keep its behaviour. ``'exact'`` computes the updates of the recipe's own
+            devices, or stops. ``'full'`` grows or shrinks the batch and rescales the recipe, and
+            ``'safe'`` only shrinks it. ``'none'`` or ``None`` turns the probe off.
         memory_limit: The memory of each rank, in bytes or as in ``'8GiB'``. By default, what the
             process can really get.
         memory_fraction: The share of the limit that a training step may take.
-        min_batch_size: The smallest batch size of each rank.
-        max_batch_size: The largest batch size of each rank.
-        multiple_of: What the batch size of each rank must be a multiple of.
+        min_batch_size: The fewest samples in a forward pass.
+        max_batch_size: The most samples in a forward pass.
+        multiple_of: What their number must be a multiple of.
         max_scale: The largest k, the new global batch over the base one. ``None`` lifts it.
         lr_scaling: Multiply learning rates by sqrt(k) (``'sqrt'``), k (``'linear'``) or 1
             (``'none'``).
         base_batch_size: The global batch that the recipe was tuned for, over all ranks and
-            accumulation steps. By default, the configured one.
+            accumulation steps. By default, ``'auto'`` and ``'exact'`` look for it in the config's
+            files, and the other modes take the configured one.
     """
 
     # Before hooks that read the loader or the length of the run in their own before_train.
@@ -90,8 +95,16 @@ class AutoBatchSizeHook(Hook):
         self.choice: Choice | None = None
         self._trim_above_bytes: float | None = None
 
+    def before_run(self, runner: Runner) -> None:
+        if self._options.mode in RECIPE_MODES:
+            add_recovery(runner, self._options.mode, self._options)  # Its own before_run follows.
+
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._checkpoint = adapt.resumed_state(checkpoint)
+        mode = self._checkpoint['meta'].get(META_KEY, {}).get('mode')
+        resumes_plan = mode in RECIPE_MODES and RunnerView(runner).is_resumed
+        if resumes_plan and (recovery := add_recovery(runner, mode, self._options)):
+            recovery.before_run(runner)
 
     def before_train(self, runner: Runner) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -116,36 +129,73 @@ class AutoBatchSizeHook(Hook):
             checkpoint['meta'][META_KEY] = self._decision.to_plain()
 
     def _adapt(self, runner: Runner, checkpoint: dict[str, Any] | None) -> None:
-        if checkpoint is not None and (stored := checkpoint['meta'].get(META_KEY)):
-            self._apply(runner, *resume.follow_decision(runner, stored), checkpoint)
+        run = RunnerView(runner)
+        stored = checkpoint and checkpoint['meta'].get(META_KEY)
+        earlier = Decision.from_plain(stored) if stored else None
+        mode = earlier.mode if earlier else self._options.mode
+        if run.hooks(StepPlanHook):
+            if mode not in RECIPE_MODES:
+                raise AdaptError(
+                    f'StepPlanHook fixes the batch, so mode={mode!r} cannot change it. Use the '
+                    'config from which this one was adapted.'
+                )
+            run.logger.info('AutoBatchSizeHook leaves the run to the StepPlanHook in its config.')
+            self._decision = earlier
+        elif mode in RECIPE_MODES:
+            self._plan(run, replace(self._options, mode=mode), earlier, checkpoint)
+        elif earlier is not None:
+            self._apply(runner, *resume.follow_decision(runner, earlier), checkpoint)
         elif checkpoint is not None:
-            text, mode = checkpoint['meta'].get('cfg', ''), self._options.mode
+            text = checkpoint['meta'].get('cfg', '')
             self._apply(runner, *resume.follow_plain_checkpoint(runner, text, mode), checkpoint)
-        elif decision := self._probe(runner):
-            rescaled = adapt.rescale_run(
-                runner, decision.batch_size, decision.scale, decision.lr_factor
-            )
-            self._apply(runner, decision, rescaled, None)
+        else:
+            self._resize(run)
 
-    def _probe(self, runner: Runner) -> Decision | None:
-        if self._options.base_batch_size and (runner.auto_scale_lr or {}).get('enable'):
+    def _plan(
+        self,
+        run: RunnerView,
+        options: Options,
+        earlier: Decision | None,
+        checkpoint: dict[str, Any] | None,
+    ) -> None:
+        runner = run.runner
+        if (meter := _meter_of(run)) is None:
             raise AdaptError(
-                f'base_batch_size={self._options.base_batch_size} and auto_scale_lr would both '
+                f'mode={options.mode!r} cannot measure memory on {run.device.type!r} here. It '
+                'supports CUDA, and the CPU under Linux. Elsewhere, give StepPlanHook a plan.'
+            )
+        if checkpoint is None:
+            adapt.check_optimizers(runner)
+        self.choice = choice = choose_plan(run, meter, options, earlier)
+        self._apply(runner, choice.decision, planned_recipe(runner, choice, options), checkpoint)
+        hook = StepPlanHook(**choice.decision.plan or {})
+        runner.register_hook(hook)
+        hook.install(runner, checkpoint)
+        plan_report.log_choice(run, choice)
+
+    def _resize(self, run: RunnerView) -> None:
+        runner, options = run.runner, self._options
+        if options.base_batch_size and (runner.auto_scale_lr or {}).get('enable'):
+            raise AdaptError(
+                f'base_batch_size={options.base_batch_size} and auto_scale_lr would both '
                 'scale the LR from a base batch. Remove one of them.'
             )
-        device = RunnerView(runner).device
-        meter = meter_for(device)
-        if not all(all_gather_object(meter is not None)) or meter is None:
-            runner.logger.warning(
-                f'AutoBatchSizeHook cannot measure memory on {device.type!r} here, and leaves '
+        if (meter := _meter_of(run)) is None:
+            run.logger.warning(
+                f'AutoBatchSizeHook cannot measure memory on {run.device.type!r} here, and leaves '
                 'the run as it is configured. It supports CUDA, and the CPU under Linux.'
             )
-            return None
+            return
         adapt.check_optimizers(runner)
-        with suppress(ImportError):
-            import_module('matplotlib.figure')  # now, so that the trials count its memory
-        self.choice = choose_largest_batch(RunnerView(runner), meter, self._options)
-        return self.choice.decision
+        advice.warn_of_another_base(run, options, recipe_batch_of(run, None))
+        self.choice = choose_largest_batch(run, meter, options)
+        decision = self.choice.decision
+        rescaled = adapt.rescale_run(
+            runner, decision.batch_size, decision.scale, decision.lr_factor
+        )
+        self._apply(runner, decision, rescaled, None)
+        report.log_decision(run, decision, options.lr_scaling)
+        advice.warn_of_a_poor_trade(run, self.choice)
 
     def _apply(
         self,
@@ -165,14 +215,18 @@ class AutoBatchSizeHook(Hook):
             vary = self.choice is None or self.choice.batches_vary
             share = _HEAP_SHARE_OF_VARYING_STEPS if vary else 1
             self._trim_above_bytes = share * decision.ceiling_bytes
-        if checkpoint is None:
-            optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
-            uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
-            report.log_decision(runner.logger, decision, uses_sgd, self._options.lr_scaling)
         for warning in rescaled.warnings:
             runner.logger.warning(warning)
         if is_main_process():
             _write_files(runner, decision, config_text)
+
+
+def _meter_of(run: RunnerView) -> Meter | None:
+    """The device's meter, if every rank has one."""
+    with suppress(ImportError):
+        import_module('matplotlib.figure')  # now, so that the trials count its memory
+    meter = meter_for(run.device)
+    return meter if all(all_gather_object(meter is not None)) else None
 
 
 def _write_files(runner: Runner, decision: Decision, config_text: str) -> None:

@@ -28,6 +28,7 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
         caps += trials.host_caps
         sizes = bounds.allowed_sizes(options.min_batch_size, caps, requirements)
         trials.warm_up(first_size(sizes))
+        report.log_header(run.logger)
         tried = search(
             trials.train,
             sizes,
@@ -38,9 +39,10 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
         best = largest_fitting(tried)
         if best is None:
             raise AdaptError(_explain_failure(trials, tried, options))
+        before = trials.speed_at(configured) if best.batch_size > configured else None
         validation = trials.validate()
 
-    scale = best.batch_size / constraints.base_size(run, options)
+    scale = constraints.scale_at(run, options, best.batch_size)
     decision = Decision(
         mode=options.mode,
         configured_batch_size=configured,
@@ -54,7 +56,8 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
         ceiling_bytes=trials.ceiling_bytes,
         validation=validation,
     )
-    return Choice(decision, trials.samples_per_second(best.batch_size), trials.batches_vary)
+    speed = trials.samples_per_second(best.batch_size)
+    return Choice(decision, speed, trials.batches_vary, configured_samples_per_second=before)
 
 
 def _explain_failure(trials: Trials, tried: Sequence[Trial], options: Options) -> str:

@@ -11,6 +11,9 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.scaling import LR_EXPONENTS
 from mmadapt._core.sizes import is_unset, parse_bytes
 
+# The modes that keep the recipe's global batch.
+RECIPE_MODES = ('auto', 'exact')
+
 
 @dataclass(frozen=True)
 class Options:
@@ -32,15 +35,15 @@ class Options:
             return None if is_unset(typed[name]) else read(typed[name], name)
 
         options = cls(
-            mode=_choice(typed['mode'], 'mode', ('full', 'safe', 'none')),
+            mode=_choice(typed['mode'], 'mode', ('full', 'safe', *RECIPE_MODES, 'none')),
             memory_limit=optional('memory_limit', parse_bytes),
             memory_fraction=_fraction(typed['memory_fraction'], 'memory_fraction'),
-            min_batch_size=optional('min_batch_size', _whole_number) or 1,
-            max_batch_size=optional('max_batch_size', _whole_number),
-            multiple_of=optional('multiple_of', _whole_number) or 1,
+            min_batch_size=optional('min_batch_size', whole_number) or 1,
+            max_batch_size=optional('max_batch_size', whole_number),
+            multiple_of=optional('multiple_of', whole_number) or 1,
             max_scale=optional('max_scale', _scale),
             lr_scaling=_choice(typed['lr_scaling'], 'lr_scaling', LR_EXPONENTS),
-            base_batch_size=optional('base_batch_size', _whole_number),
+            base_batch_size=optional('base_batch_size', whole_number),
         )
         smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
         if options.max_batch_size is not None and options.max_batch_size < smallest:
@@ -66,11 +69,17 @@ def _number(value: Any) -> float:
     return float('nan')
 
 
-def _whole_number(value: Any, name: str) -> int:
+def whole_number(value: Any, name: str) -> int:
     number = _number(value)
     if not (number >= 1 and number.is_integer()):
         raise AdaptError(f'{name}={value!r} must be a whole number of at least 1, or None.')
     return int(number)
+
+
+def positive_number(value: Any, name: str) -> float:
+    if not 0 < _number(value) < float('inf'):
+        raise AdaptError(f'{name}={value!r} must be a number above 0.')
+    return _number(value)
 
 
 def _fraction(value: Any, name: str) -> float:

@@ -24,7 +24,7 @@ def plot_trials(decision: Decision, path: Path) -> None:
         (t.batch_size, t.peak_bytes / _GIB, t.fits) for t in decision.trials if t.peak_bytes
     ]
     right = 1.1 * max(trial.batch_size for trial in decision.trials)
-    if len(measured) > 1:
+    if 1 < len(measured) == len({size for size, *_ in measured}):  # Remedies repeat a size.
         sizes, peaks, _ = zip(*measured)
         line = np.polynomial.Polynomial.fit(sizes, peaks, 1)
         axes.plot([0, right], [line(0), line(right)], color='grey', lw=1, label='fitted line')
@@ -47,10 +47,9 @@ def plot_trials(decision: Decision, path: Path) -> None:
         if points:
             axes.plot(*zip(*points), marker, color=color, label=label)
     axes.axhline(ceiling, color='tab:red', ls='--', lw=1, label=f'ceiling, {ceiling:.2f} GiB')
-    axes.axvline(
-        decision.batch_size, color='tab:green', lw=1, label=f'chosen, {decision.batch_size}'
-    )
-    axes.set(xlabel='batch size per rank', ylabel='peak memory (GiB)', xlim=(0, right))
+    chosen = decision.plan['piece_size'] if decision.plan else decision.batch_size
+    axes.axvline(chosen, color='tab:green', lw=1, label=f'chosen, {chosen}')
+    axes.set(xlabel='samples in a forward pass', ylabel='peak memory (GiB)', xlim=(0, right))
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title(

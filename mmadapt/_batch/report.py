@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from logging import Logger
 from typing import Any
 
+import torch
+
 from mmadapt._batch.decision import Decision
 from mmadapt._batch.options import Options
 from mmadapt._core.search import Trial
 from mmadapt._core.sizes import format_bytes
+from mmadapt._engine.optim import wrappers_of
+from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 
 _HOW_TO_LIFT = {
@@ -34,17 +38,24 @@ def log_start(logger: Logger, options: Options, meter: Meter, limit: int, ceilin
         f'AutoBatchSizeHook ({options.mode}): the ceiling is {format_bytes(ceiling)} of '
         f'{meter.description}, {options.memory_fraction:.0%} of {format_bytes(limit)}'
     )
+
+
+def log_header(logger: Logger) -> None:
     logger.info(f'{"batch":>7} {"memory":>13} {"samples/s":>10}')
 
 
 def log_trial(logger: Logger, trial: Trial, speed: float | None, needs_two: bool) -> None:
-    if trial.peak_bytes is None or speed is None:
+    row = describe_trial(trial.peak_bytes, speed, trial.fits, needs_two)
+    logger.info(f'{trial.batch_size:>7} {row}')
+
+
+def describe_trial(peak_bytes: int | None, speed: float | None, fits: bool, needs_two: bool) -> str:
+    if peak_bytes is None or speed is None:
         reason = 'the model cannot run at this size' if needs_two else 'out of memory'
-        logger.info(f'{trial.batch_size:>7} {"-":>13} {"-":>10}  {reason}')
-    else:
-        verdict = 'fits' if trial.fits else 'over the ceiling'
-        memory = format_bytes(trial.peak_bytes)
-        logger.info(f'{trial.batch_size:>7} {memory:>13} {speed:>10.1f}  {verdict}')
+        return f'{"-":>13} {"-":>10}  {reason}'
+    return (
+        f'{format_bytes(peak_bytes):>13} {speed:>10.1f}  {"fits" if fits else "over the ceiling"}'
+    )
 
 
 def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, index: int) -> None:
@@ -59,23 +70,38 @@ def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, in
         )
 
 
-def log_decision(logger: Logger, decision: Decision, uses_sgd: bool, lr_scaling: str) -> None:
+def log_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> None:
     old, new = decision.configured_batch_size, decision.batch_size
-    lines = [f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}']
-    lines[0] += f' (k = {decision.scale:.4g}, LR x {decision.lr_factor:.4g})'
-    lines += [
-        f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
-        for change in decision.changes
-    ]
+    size = f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}'
+    run.logger.info(f'{size} (k = {decision.scale:.4g}, LR x {decision.lr_factor:.4g})')
+    log_changes(run, decision)
     if decision.limited_by in _HOW_TO_LIFT:
-        lines.append(f'Limited by {decision.limited_by}: {_HOW_TO_LIFT[decision.limited_by]}.')
+        run.logger.info(f'Limited by {decision.limited_by}: {_HOW_TO_LIFT[decision.limited_by]}.')
+    optimizers = [wrapper.optimizer for wrapper in wrappers_of(run.runner.optim_wrapper)]
+    uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
     if uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt':
-        lines.append(
+        run.logger.info(
             "With SGD and k >= 4, lr_scaling='linear' may keep more accuracy. From about k = 8 "
             'it can also diverge.'
         )
-    for line in lines:
-        logger.info(line)
+
+
+def log_changes(run: RunnerView, decision: Decision) -> None:
+    """The settings that changed, and the LR as the optimizer has it."""
+    for change in decision.changes:
+        run.logger.info(
+            f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
+        )
+    lrs = sorted(
+        {
+            float(group.get('max_lr', group.get('initial_lr', group['lr'])))
+            for wrapper in wrappers_of(run.runner.optim_wrapper)
+            for group in wrapper.optimizer.param_groups
+        }
+    )
+    text = f'{lrs[0]:.6g}' if len(lrs) == 1 else f'{lrs[0]:.6g} to {lrs[-1]:.6g} by param group'
+    scaled = ', after auto_scale_lr' if (run.runner.auto_scale_lr or {}).get('enable') else ''
+    run.logger.info(f'The LR that the schedule starts from is {text}{scaled}.')
 
 
 def _short(value: Any) -> str:

@@ -19,9 +19,8 @@ from mmadapt._engine.adapt import rescale_run
 from mmadapt._engine.config import read_recipe
 
 
-def follow_decision(runner: Runner, stored: Mapping[str, Any]) -> tuple[Decision, Rescaled]:
+def follow_decision(runner: Runner, decision: Decision) -> tuple[Decision, Rescaled]:
     """Repeat the checkpoint's decision, with the same global batch."""
-    decision = Decision.from_plain(stored)
     world, global_batch = get_world_size(), decision.batch_size * decision.world_size
     if global_batch % world:
         raise AdaptError(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import autocast
 
 from mmadapt._core.plan import WHOLE, StepPlan
@@ -24,6 +26,7 @@ from mmadapt._memory.oom import is_out_of_memory
 
 # Makes one batch. Batches are made inside the measurement, and are gone after their step.
 BatchMaker = Callable[[], Any]
+_TIMED_STEPS = 2
 _BATCH_NORM_NEEDS_TWO = 'Expected more than 1 value per channel'
 
 
@@ -35,6 +38,12 @@ class Measurement:
         self.reached_bytes = 0
         self.step_seconds = 0.0
         self.needs_two_samples = False
+        self.forward_seconds = self.backward_seconds = self.update_seconds = 0.0
+
+    def iteration_seconds(self, pieces: int, first_pass: bool) -> float:
+        """What an iteration of such pieces takes, with or without a first pass over them."""
+        piece = self.forward_seconds * (1 + first_pass) + self.backward_seconds
+        return pieces * piece + self.update_seconds
 
 
 class Sandbox:
@@ -63,27 +72,87 @@ class Sandbox:
         batches: Sequence[BatchMaker],
         limit_bytes: int,
         repeats: int = 2,
-        plan: StepPlan = WHOLE,
     ) -> Measurement:
         """Take at least ``repeats`` training steps, and at least one with each batch."""
 
         def steps(measurement: Measurement) -> None:
-            if self._optim_wrapper is None:
-                self._optim_wrapper = self._spare_optimizers()
-                for _ in range(optim.accumulation_of(self._optim_wrapper)):
-                    self._train_step(batches[0], plan, measurement)
+            self._prepare_optimizers(batches[0], WHOLE, measurement)
             # Under accumulation the second step is the larger: it starts with gradients in place.
             each = max(optim.accumulation_of(self._optim_wrapper), -(-repeats // len(batches)))
             for batch in batches if repeats else ():
                 for _ in range(each):
-                    self._train_step(batch, plan, measurement)
+                    self._train_step(batch, WHOLE, measurement)
 
-        measurement = self._measure(steps, limit_bytes, training=True)
+        return self._measure_training(steps, limit_bytes)
+
+    def train_pieces(
+        self, batches: Sequence[BatchMaker], limit_bytes: int, plan: StepPlan, accumulates: bool
+    ) -> Measurement:
+        """Time the parts of a step, after a first step with each batch has warmed it up."""
+        repeats = _TIMED_STEPS if len(batches) == 1 else 1
+
+        def steps(measurement: Measurement) -> None:
+            self._prepare_optimizers(batches[0], plan, measurement)
+            parts = []
+            for batch in batches:
+                with optim.accumulating(self._optim_wrapper, 1 + repeats if accumulates else 1):
+                    timed = [self._timed_step(batch, plan, measurement) for _ in range(1 + repeats)]
+                forward, backward, _ = min(timed[1:], key=lambda times: times[0] + times[1])
+                parts.append((forward, backward, timed[-1][2]))
+            means = map(statistics.mean, zip(*parts))
+            (
+                measurement.forward_seconds,
+                measurement.backward_seconds,
+                measurement.update_seconds,
+            ) = means
+
+        return self._measure_training(steps, limit_bytes)
+
+    def experiment(self, work: Callable[[Any, Any], None], limit_bytes: int) -> None:
+        """Call ``work`` with the model and a spare optimizer. It ends early if memory runs out."""
+
+        def steps(_: Measurement) -> None:
+            work(self._model, self._optim_wrapper or self._spare_optimizers())
+
+        self._measure(steps, limit_bytes, training=True)
+
+    def _measure_training(self, steps: Callable[[Measurement], None], limit: int) -> Measurement:
+        measurement = self._measure(steps, limit, training=True)
         if measurement.peak_bytes is None:
             # The optimizer may have stopped halfway through creating its state.
             self._optim_wrapper = None
             self._meter.release()
         return measurement
+
+    def _prepare_optimizers(self, batch: BatchMaker, plan: StepPlan, into: Measurement) -> None:
+        if self._optim_wrapper is None:
+            self._optim_wrapper = self._spare_optimizers()
+            for _ in range(optim.accumulation_of(self._optim_wrapper)):
+                self._train_step(batch, plan, into)
+
+    def _timed_step(
+        self, batch: BatchMaker, plan: StepPlan, measurement: Measurement
+    ) -> tuple[float, float, float]:
+        """The seconds before the backward pass, in it, and after it."""
+        wrapper, marks = self._optim_wrapper, []
+        if isinstance(wrapper, OptimWrapperDict):
+            self._train_step(batch, plan, measurement)
+            return 0.0, measurement.step_seconds, 0.0
+        backward = wrapper.backward
+
+        def timed_backward(*args: Any, **kwargs: Any) -> None:
+            self._meter.synchronize()
+            marks.append(time.perf_counter())
+            backward(*args, **kwargs)
+            self._meter.synchronize()
+            marks.append(time.perf_counter())
+
+        with Patch(wrapper, 'backward', timed_backward):
+            self._train_step(batch, plan, measurement)
+        end = time.perf_counter()
+        start = end - measurement.step_seconds
+        first, last = (marks[0], marks[-1]) if marks else (start, end)
+        return first - start, last - first, end - last
 
     def validate(self, batches: Sequence[BatchMaker], limit_bytes: int) -> Measurement:
         """Take a validation step with each batch, while the optimizer's state is resident."""
@@ -98,6 +167,7 @@ class Sandbox:
     def _spare_optimizers(self) -> Any:
         wrapper = optim.build_optimizers(self._runner, buildable_recipe(self._runner.cfg))
         optim.make_harmless(wrapper)
+        optim.share_state(self._runner.optim_wrapper, wrapper)
         return wrapper
 
     def _train_step(self, make_batch: BatchMaker, plan: StepPlan, measurement: Measurement) -> None:
@@ -150,7 +220,8 @@ def sandbox_for(run: RunnerView, meter: Meter) -> Iterator[Sandbox]:
         model = run.bare_model
         if run.is_wrapped:
             stack.enter_context(stand_in_parameters(model, model.parameters()))
-        snapshot = stack.enter_context(snapshot_of(model, run.runner.message_hub))
+        states = optim.optimizer_states(run.runner.optim_wrapper)
+        snapshot = stack.enter_context(snapshot_of(model, run.runner.message_hub, states))
         sandbox = Sandbox(run, meter, snapshot)
         stack.callback(sandbox.close)
         yield sandbox

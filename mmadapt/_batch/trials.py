@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,12 +18,13 @@ from mmadapt._batch.options import Options
 from mmadapt._batch.ranks import on_every_rank
 from mmadapt._batch.samples import SampleFile
 from mmadapt._batch.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
+from mmadapt._batch.traits import Traits, examine
 from mmadapt._core.bounds import Cap
-from mmadapt._core.plan import WHOLE, StepPlan
+from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
 from mmadapt._core.search import Trial
 from mmadapt._engine.config import buildable_recipe
-from mmadapt._engine.loader import rebuild_loader
+from mmadapt._engine.loader import index_sampler, rebuild_loader
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 
@@ -33,6 +34,7 @@ class Trials:
 
     Attributes:
         host_caps: The bounds that the workers' prefetched batches set.
+        history: The trials so far.
         measurements: For each size that was tried, the last measurement of each rank.
     """
 
@@ -43,6 +45,7 @@ class Trials:
         self._sandbox, self._samples = sandbox, samples
         self._recipe = buildable_recipe(run.runner.cfg)
         self.measurements: dict[int, list[Measurement]] = {}
+        self.history: list[Trial] = []
         self.host_caps = [cap for caps in on_every_rank(self._load_samples) for cap in caps]
 
     def warm_up(self, size: int) -> None:
@@ -56,16 +59,48 @@ class Trials:
             self._run.logger, self._options, self._meter, self.limit_bytes, self.ceiling_bytes
         )
 
-    def train(self, size: int, plan: StepPlan = WHOLE) -> Trial:
-        """Try training steps on ``size`` samples, under the plan's remedies."""
+    def train(self, size: int) -> Trial:
+        """Try plain training steps on ``size`` samples, and log the result."""
+        trial = self._try(size, partial(self._train_here, size))
+        speed = None if trial.peak_bytes is None else self.samples_per_second(size)
+        report.log_trial(
+            self._run.logger, trial, speed, self.measurements[size][0].needs_two_samples
+        )
+        return trial
+
+    def speed_at(self, size: int) -> float | None:
+        """The samples per second at a size that the search may have passed over."""
+        if size not in self.measurements:
+            self.measurements[size] = on_every_rank(partial(self._train_here, size))
+        return (
+            None if self._peak(self.measurements[size]) is None else self.samples_per_second(size)
+        )
+
+    def train_piece(self, size: int, plan: StepPlan, pieces: int) -> Trial:
+        """Try a piece of an iteration, with what else the run will hold beside it."""
+        return self._try(size, partial(self._train_piece_here, size, plan, pieces))
+
+    def examine(self, size: int) -> Traits:
+        """Find how the model ties its samples together, from batches of ``size`` and twice that."""
+        return on_every_rank(partial(self._examine_here, size))[0]
+
+    def hold_batches_of(self, size: int) -> dict[str, Any]:
+        """Make room in the host for batches of ``size``. Returns the loader's new options."""
+        loader = self._run.loader()
+        room = min((cap.size for cap in self.host_caps), default=size) / size
+        # On the CPU the step needs its share of the same memory.
+        room /= 2 if self._run.device.type == 'cpu' and self.host_caps else 1
+        options, kept = constraints.shorter_queue(loader, room)
+        self._loader_bytes_per_sample *= kept
+        return options
+
+    def _try(self, size: int, measure: Callable[[], Measurement]) -> Trial:
         start = time.perf_counter()
-        found = self.measurements[size] = on_every_rank(partial(self._train_here, size, plan))
+        found = self.measurements[size] = on_every_rank(measure)
         peak = self._peak(found)
         fits = peak is not None and peak <= self._options.memory_fraction * self.limit_bytes
-        trial = Trial(size, peak, fits, round(time.perf_counter() - start, 3))
-        speed = None if peak is None else self.samples_per_second(size)
-        report.log_trial(self._run.logger, trial, speed, found[0].needs_two_samples)
-        return trial
+        self.history.append(Trial(size, peak, fits, round(time.perf_counter() - start, 3)))
+        return self.history[-1]
 
     def validate(self) -> dict[str, Any] | None:
         """Try validation at its largest. Returns ``peak_bytes`` and ``fits``, if it could run."""
@@ -149,11 +184,40 @@ class Trials:
             max(used - fraction * (limit - lowest) for used, limit in zip(used_bytes, self._limits))
         )
 
-    def _train_here(self, size: int, plan: StepPlan) -> Measurement:
-        measurement = self._sandbox.train(self._batches(size), self._own_limit, plan=plan)
+    def _train_here(self, size: int) -> Measurement:
+        measurement = self._sandbox.train(self._batches(size), self._own_limit)
         if measurement.peak_bytes is not None:
             measurement.peak_bytes += int(self._loader_bytes_per_sample * size)
         return measurement
+
+    def _train_piece_here(self, size: int, plan: StepPlan, pieces: int) -> Measurement:
+        accumulates = pieces > 1 or self._run.accumulation > 1
+        measurement = self._sandbox.train_pieces(
+            self._batches(size), self._own_limit, plan, accumulates
+        )
+        if measurement.peak_bytes is not None:
+            beside = self._loader_bytes_per_sample * size * pieces
+            if self._run.device.type == 'cpu':  # The other pieces wait in the same memory.
+                beside += self._sources[0].sample_bytes[1] * size * (pieces - 1)
+            measurement.peak_bytes += int(beside)
+        return measurement
+
+    def _examine_here(self, size: int) -> Traits:
+        traits, source = Traits(), self._sources[0]
+        samples = source.batches(2 * size)[0]
+        if len(self._sources) > 1 or hasattr(index_sampler(self._run.loader()), 'num_per_source'):
+            # Each half needs samples from every source.
+            samples = source.batches(size)[0] * 2
+        if len(self._sources) > 1:
+            traits.unsplittable = 'its loop has several loaders'
+
+        def batch_of(positions: Sequence[int]) -> Any:
+            return source.collate([samples[position] for position in positions])
+
+        sync_bn = bool(self._run.runner.cfg.get('sync_bn'))
+        work = partial(examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn)
+        self._sandbox.experiment(work, self._own_limit)
+        return traits
 
     def _peak(self, measurements: Sequence[Measurement]) -> int | None:
         peaks = [each.peak_bytes for each in measurements if each.peak_bytes is not None]

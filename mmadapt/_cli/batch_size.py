@@ -7,7 +7,9 @@ import argparse
 from mmengine.config import Config, ConfigDict
 
 from mmadapt import AutoBatchSizeHook
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import type_name
+from mmadapt._core.sizes import is_unset
 
 _HOOK = 'mmadapt.AutoBatchSizeHook'
 
@@ -16,15 +18,38 @@ def add_batch_size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--auto-adapt-batch-size',
         type=str.capitalize,
-        choices=['None', 'Safe', 'Full'],
-        help='add AutoBatchSizeHook or set its mode: Safe only shrinks the batch, Full also grows '
-        'it, None turns the hook off (default: as the config says)',
+        choices=['None', 'Safe', 'Full', 'Auto', 'Exact'],
+        help="add AutoBatchSizeHook or set its mode: Auto and Exact keep the recipe's global "
+        'batch, Safe only shrinks the batch, Full also grows it, None turns the hook off '
+        '(default: as the config says)',
+    )
+    parser.add_argument(
+        '--base-batch-size', metavar='N', help='the global batch that the recipe was tuned for'
+    )
+    parser.add_argument(
+        '--memory-limit', metavar='SIZE', help='the memory of each rank, such as 8GiB'
     )
 
 
-def apply_batch_size_arguments(cfg: Config, args: argparse.Namespace) -> None:
+def apply_batch_size_arguments(
+    cfg: Config, args: argparse.Namespace, default_mode: str | None = None
+) -> None:
+    """``default_mode`` is for a config whose hook is missing or off."""
     if args.auto_adapt_batch_size is not None:
         set_hook_mode(cfg, args.auto_adapt_batch_size.lower())
+    elif default_mode and all(is_unset(hook.get('mode', 'full')) for hook in batch_size_hooks(cfg)):
+        set_hook_mode(cfg, default_mode)
+    hooks = [hook for hook in batch_size_hooks(cfg) if not is_unset(hook.get('mode', 'full'))]
+    for option in ('base_batch_size', 'memory_limit'):
+        if (value := getattr(args, option)) is None:
+            continue
+        if not hooks:
+            raise AdaptError(
+                f'--{option.replace("_", "-")} is an option of AutoBatchSizeHook, which is not '
+                'on. Add --auto-adapt-batch-size Auto.'
+            )
+        for hook in hooks:
+            hook[option] = value
 
 
 def batch_size_hooks(cfg: Config) -> list[ConfigDict]:

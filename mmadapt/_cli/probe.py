@@ -16,10 +16,15 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt import AutoBatchSizeHook, FrameCacheHook
-from mmadapt._cli.batch_size import batch_size_hooks, set_hook_mode
+from mmadapt._batch import plan_report
+from mmadapt._cli.batch_size import (
+    add_batch_size_arguments,
+    apply_batch_size_arguments,
+)
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.sizes import is_unset
+from mmadapt._core.origin import RecipeBatch
+from mmadapt._core.recipe import with_batch_size
 from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.loader import rebuild_loader, stop_train_workers
 from mmadapt._engine.view import RunnerView
@@ -32,6 +37,7 @@ def add_parser(subparsers: Any) -> None:
     summary = 'choose the batch size without training, and find the bottleneck'
     parser = subparsers.add_parser('probe', help=summary, description=summary)
     add_config_arguments(parser)
+    add_batch_size_arguments(parser)
     parser.add_argument(
         '--json', action='store_true', help='print one JSON object, and log to stderr'
     )
@@ -54,17 +60,8 @@ class _StopBeforeTraining(Hook):
 
 def run(args: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
-        result = _probe(_configure(args))
-    if args.json:
-        print(json.dumps(result, indent=2))
-        return
-    print(
-        f'\nBatch size {result["configured_batch_size"]} -> {result["batch_size"]}, limited by '
-        f'{result["limited_by"]}. The recipe for it is {result["adapted_config"]}\n'
-        f'The device takes {result["device_samples_per_second"]:.1f} samples/s and the loader '
-        f'gives {result["loader_samples_per_second"]:.1f}.\n'
-        f'The bottleneck is the {result["bottleneck"]}. {result["advice"]}'
-    )
+        result, lines = _probe(_configure(args))
+    print(json.dumps(result, indent=2) if args.json else '\n'.join(['', *lines]))
 
 
 def _configure(args: argparse.Namespace) -> Config:
@@ -74,34 +71,59 @@ def _configure(args: argparse.Namespace) -> Config:
         cfg.work_dir = os.path.join(cfg.work_dir, 'probe')
     if cfg.get('resume'):
         cfg.resume = False
-    if all(is_unset(hook.get('mode', 'full')) for hook in batch_size_hooks(cfg)):
-        set_hook_mode(cfg, 'full')
+    apply_batch_size_arguments(cfg, args, default_mode='full')
     return cfg
 
 
-def _probe(cfg: Config) -> dict[str, Any]:
+def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
+    """The findings, as plain values and in words."""
     runner = build_runner(cfg)
     runner.register_hook(_StopBeforeTraining())
     with suppress(_Decided):
         runner.train()
-    choice = RunnerView(runner).hooks(AutoBatchSizeHook)[0].choice
+    run = RunnerView(runner)
+    choice = next((hook.choice for hook in run.hooks(AutoBatchSizeHook)), None)
     if choice is None:
-        raise AdaptError('Memory cannot be measured here. It needs CUDA, or the CPU under Linux.')
+        raise AdaptError(
+            'Nothing was probed. The hook must be on, the config must have no StepPlanHook, and '
+            'memory can be measured only on CUDA, and on the CPU under Linux.'
+        )
 
     decision, device_speed = choice.decision, choice.samples_per_second
     stop_train_workers(runner)
     spec = buildable_recipe(runner.cfg)['train_dataloader']
-    loader = rebuild_loader(runner, spec, runner.train_dataloader)
-    loader_speed = decision.batch_size * _batches_per_second(loader)
+    # The speed of a sample hardly depends on the batch, and a global batch can take minutes.
+    size = decision.plan['piece_size'] if decision.plan else decision.batch_size
+    loader = rebuild_loader(runner, with_batch_size(spec, size), run.loader())
+    loader_speed = size * _batches_per_second(loader)
     starved = loader_speed < device_speed
-    return {
+    seconds = plan_report.training_seconds(run, choice) * max(device_speed / loader_speed, 1)
+    result = {
         **decision.to_plain(),
         'adapted_config': os.path.join(runner.work_dir, 'adapted_config.py'),
         'device_samples_per_second': device_speed,
         'loader_samples_per_second': loader_speed,
+        'estimated_seconds': seconds,
         'bottleneck': 'loader' if starved else 'device',
         'advice': _advice(runner, loader, spec, starved),
     }
+    if decision.recipe:
+        lines = [
+            plan_report.describe_origin(RecipeBatch(**decision.recipe)),
+            *plan_report.describe_plans(decision),
+            f'{plan_report.describe_plan(choice)} The config for it is {result["adapted_config"]}',
+        ]
+    else:
+        lines = [
+            f'Batch size {decision.configured_batch_size} -> {decision.batch_size}, limited by '
+            f'{decision.limited_by}. The recipe for it is {result["adapted_config"]}'
+        ]
+    lines += [
+        f'The device takes {device_speed:.1f} samples/s and the loader gives {loader_speed:.1f}. '
+        f'Training will take about {plan_report.format_duration(seconds)}, without validation.',
+        f'The bottleneck is the {result["bottleneck"]}. {result["advice"]}',
+    ]
+    return result, lines
 
 
 def _batches_per_second(loader: DataLoader) -> float:
@@ -119,10 +141,12 @@ def _batches_per_second(loader: DataLoader) -> float:
 
 
 def _advice(runner: Runner, loader: DataLoader, spec: dict[str, Any], starved: bool) -> str:
-    if not starved and loader.num_workers:
-        return 'A faster loader would not help; mixed precision or more devices would.'
+    if not starved:
+        # With no workers, the device waits for each batch however quickly that is made.
+        waits = '' if loader.num_workers else ' With num_workers=0 it also waits for every batch.'
+        return f'A faster pipeline would not help; mixed precision or more devices would.{waits}'
     remedies = []
-    if starved and 'DecordDecode' in str(spec['dataset']):
+    if 'DecordDecode' in str(spec['dataset']):
         cached = RunnerView(runner).hooks(FrameCacheHook)
         remedies.append(
             'This was measured without the cache: `mmadapt cache fill` makes every read a hit.'

@@ -68,6 +68,15 @@ def loader_batch_size(loader: Mapping[str, Any]) -> Any:
     return loader.get('batch_size', 1)
 
 
+def with_batch_size(loader: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """A loader's spec at another size, wherever it gives one."""
+    resized = {**loader, 'batch_size': size}
+    for key in ('sampler', 'batch_sampler'):
+        if 'batch_size' in (loader.get(key) or {}):
+            resized[key] = {**loader[key], 'batch_size': size}
+    return resized
+
+
 def configured_batch_size(config: Mapping[str, Any]) -> int:
     return loader_batch_size(config['train_dataloader'])
 

@@ -70,6 +70,7 @@ def rescale(
     *,
     run_length: tuple[int, int] | None = None,
     lineage: Lineage = name_only,
+    keeps_clock: bool = False,
 ) -> Rescaled:
     """Rewrite a recipe for another batch size, and take ``AutoBatchSizeHook`` out of it.
 
@@ -80,6 +81,8 @@ def rescale(
         lr_factor: f, what learning rates are multiplied by.
         run_length: The iterations of an epoch-based run, before and after.
         lineage: Lets a subclass follow the rules of its base.
+        keeps_clock: Whether ``num_batch_per_epoch`` counts the recipe's global batches, and not
+            batches of the configured size.
 
     Raises:
         AdaptError: The recipe has a part that cannot be rescaled.
@@ -95,7 +98,7 @@ def rescale(
         and spec.get('begin', 0) < (end := spec.get('end', (run_length or [0])[0])) < _NO_END
     ]
     result = Rescaled(copy_tree(config), Scaler(scale, lr_factor, phases, run_length))
-    _rescale_loaders(result, batch_size)
+    _rescale_loaders(result, batch_size, keeps_clock)
     _rescale_optimizers(result)
     if counts_iterations(config):
         _apply_row(result, ('train_cfg',), rules.ITERATION_LOOP)
@@ -165,7 +168,7 @@ def _apply_row(
         result.set((*path, name), new, settings.get(name, row.fields[name].default))
 
 
-def _rescale_loaders(result: Rescaled, batch_size: int) -> None:
+def _rescale_loaders(result: Rescaled, batch_size: int, keeps_clock: bool) -> None:
     sizes = loader_batch_sizes(result.config, batch_size)
     for (path, loader), new in zip(loader_specs(result.config), sizes):
         old = loader_batch_size(loader)
@@ -177,7 +180,10 @@ def _rescale_loaders(result: Rescaled, batch_size: int) -> None:
                 result.set((*path, key, 'batch_size'), new)
         if loader.get('num_batch_per_epoch'):
             # Rounded down, because a longer slice could run past the end of the data set.
-            batches = max(loader['num_batch_per_epoch'] * old // new, 1)
+            count = loader['num_batch_per_epoch']
+            batches = max(
+                int(count / result.scaler.scale) if keeps_clock else count * old // new, 1
+            )
             result.set((*path, 'num_batch_per_epoch'), batches)
 
 

@@ -1,4 +1,4 @@
-"""Byte sizes as people type and read them."""
+"""Byte sizes and switches, as people type and read them."""
 
 from __future__ import annotations
 
@@ -52,3 +52,10 @@ def format_bytes(size: float) -> str:
 def is_unset(value: object) -> bool:
     """Whether an option is ``None``, in any of the ways that a command line spells it."""
     return value is None or (isinstance(value, str) and _normalise(value) in ('none', 'null'))
+
+
+def parse_flag(value: object, option: str) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ('true', 'false', '1', '0'):
+        raise AdaptError(f'{option}={value!r} is not allowed. Give True or False.')
+    return spelling in ('true', '1')

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from mmengine.runner.utils import calc_dynamic_intervals
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
 
 from mmadapt._core import rules
 from mmadapt._core.recipe import (
@@ -85,10 +87,15 @@ def check_optimizers(runner: Runner) -> None:
         refuse(f"the optimizer's learning rates are not those in the config. {_FROM_CONFIG}")
 
 
-def rescale_run(runner: Runner, batch_size: int, scale: float, lr_factor: float) -> Rescaled:
+def rescale_run(
+    runner: Runner, batch_size: int, scale: float, lr_factor: float, *, keeps_clock: bool = False
+) -> Rescaled:
     """Rescale the Runner's recipe, given the length of its epochs. Changes nothing."""
     recipe = read_recipe(runner.cfg)
-    rescaled = rescale(recipe, batch_size, scale, lr_factor, lineage=lineage)
+    rescale_to = partial(
+        rescale, recipe, batch_size, scale, lr_factor, lineage=lineage, keeps_clock=keeps_clock
+    )
+    rescaled = rescale_to()
     if counts_iterations(recipe) or scale == 1:
         return rescaled
     spec = buildable_recipe(runner.cfg, rescaled.changes)['train_dataloader']
@@ -96,26 +103,34 @@ def rescale_run(runner: Runner, batch_size: int, scale: float, lr_factor: float)
     tuned_as_configured = math.isclose(scale, batch_size / configured_batch_size(recipe))
     old_length = runner.max_iters if tuned_as_configured else round(length * scale)
     run_length = (old_length, length) if old_length else None
-    return rescale(recipe, batch_size, scale, lr_factor, run_length=run_length, lineage=lineage)
+    return rescale_to(run_length=run_length)
 
 
-def adapt_runner(runner: Runner, rescaled: Rescaled, checkpoint: Mapping[str, Any] | None) -> None:
+def adapt_runner(
+    runner: Runner,
+    rescaled: Rescaled,
+    checkpoint: Mapping[str, Any] | None,
+    loader: DataLoader | None = None,
+) -> None:
     """Apply a rescaled recipe to the loaders, the loop, the optimizers, the hooks and the model.
 
     Args:
         runner: A Runner at ``before_train``, which still has its original config.
         rescaled: What :func:`rescale_run` gave.
         checkpoint: The result of :func:`resumed_state` if the run resumes. Its state is kept.
+        loader: The training loader, if it is not the one that the recipe describes.
     """
-    if not rescaled.changes and rescaled.scaler.scale == 1:
+    if not rescaled.changes and rescaled.scaler.scale == 1 and loader is None:
         return
     recipe = buildable_recipe(runner.cfg, rescaled.changes)
     with preserve_rng():
         adapted = optim.build_optimizers(runner, recipe)
-        factor = 1 / rescaled.scaler.lr_factor
-        if checkpoint is None and not optim.starts_from(runner.optim_wrapper, adapted, factor):
-            refuse('the optimizer constructor sets learning rates that are not named lr')
-        _adapt_loop(runner, recipe)
+        if checkpoint is None and (factor := rescaled.scaler.lr_factor) != 1:
+            unscaled = {**recipe, 'optim_wrapper': buildable_recipe(runner.cfg)['optim_wrapper']}
+            if not optim.starts_from(adapted, optim.build_optimizers(runner, unscaled), factor):
+                refuse('the optimizer constructor sets learning rates that are not named lr')
+        optim.copy_accumulation(adapted, runner.optim_wrapper)
+        _adapt_loop(runner, recipe, loader)
         _adapt_schedule(runner, recipe, adapted, checkpoint or {})
         _adapt_hooks(runner, recipe, rescaled)
         for module in runner.model.modules():
@@ -132,11 +147,13 @@ def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _adapt_loop(runner: Runner, recipe: Mapping[str, Any]) -> None:
+def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | None) -> None:
     loop = runner.train_loop
     specs = [spec for _, spec in loader_specs(recipe)]
     olds = RunnerView(runner).train_loaders
     loaders = [rebuild_loader(runner, spec, old) for spec, old in zip(specs, olds)]
+    if loader is not None:
+        loaders[0] = loader
     _raise_open_file_limit()
     install_train_loader(runner, loaders[0])
     if hasattr(loop, 'multi_loaders'):

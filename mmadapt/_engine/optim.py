@@ -81,6 +81,32 @@ def copy_settings(source: Any, target: Any) -> None:
         wrapper.optimizer.defaults.update(other.optimizer.defaults)
 
 
+def copy_accumulation(source: Any, target: Any) -> None:
+    for wrapper, other in zip(wrappers_of(target), wrappers_of(source)):
+        wrapper._accumulative_counts = other._accumulative_counts
+
+
+def accumulating(optim_wrapper: Any, counts: int) -> Patch:
+    """Have a wrapper with one optimizer update once in ``counts`` steps, from the next one on."""
+    optim_wrapper._inner_count = 0
+    return Patch(optim_wrapper, '_accumulative_counts', counts)
+
+
+def optimizer_states(optim_wrapper: Any) -> list[dict[str, Any]]:
+    """The moments and counters of each parameter that has any."""
+    wrappers = wrappers_of(optim_wrapper)
+    return [state for wrapper in wrappers for state in wrapper.optimizer.state.values()]
+
+
+def share_state(source: Any, target: Any) -> None:
+    """Let a spare wrapper step on the state of a resumed one, so that it is counted once."""
+    for theirs, ours in zip(wrappers_of(source), wrappers_of(target)):
+        for group, twin in zip(theirs.optimizer.param_groups, ours.optimizer.param_groups):
+            for param, own in zip(group['params'], twin['params']):
+                if state := theirs.optimizer.state.get(param):
+                    ours.optimizer.state[own] = dict(state)
+
+
 def group_settings(optim_wrapper: Any) -> list[dict[str, Any]]:
     groups = groups_of(optim_wrapper)
     return [{key: value for key, value in group.items() if key != 'params'} for group in groups]

@@ -144,10 +144,10 @@ def _restore_collection(target: Any, items: list[Any]) -> None:
 
 
 @contextmanager
-def snapshot_of(model: nn.Module, message_hub: Any) -> Iterator[Snapshot]:
+def snapshot_of(model: nn.Module, message_hub: Any, *others: Any) -> Iterator[Snapshot]:
     """A snapshot that is restored on the way out, whatever happens inside."""
     with tempfile.TemporaryFile() as spill:
-        snapshot = Snapshot([model, vars(message_hub)], spill)
+        snapshot = Snapshot([model, vars(message_hub), *others], spill)
         try:
             yield snapshot
         finally:

@@ -11,7 +11,7 @@ from mmengine.logging import print_log
 from mmengine.registry import PARAM_SCHEDULERS
 
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.sizes import is_unset
+from mmadapt._core.sizes import is_unset, parse_flag
 from mmadapt._schedulers.base import INF, CurveScheduler
 from mmadapt._schedulers.curves import snap, warmup_cosine, warmup_exponential
 
@@ -36,13 +36,6 @@ def _number(option: str, value: Any, allowed: str) -> float:
     if not (math.isfinite(number) and _RANGES[allowed](number)):
         raise AdaptError(f'{option}={value!r} is not allowed. Give a number {allowed}.')
     return int(number) if number.is_integer() else number
-
-
-def _flag(option: str, value: Any) -> bool:
-    spelling = str(value).strip().lower()
-    if spelling not in ('true', 'false', '1', '0'):
-        raise AdaptError(f'{option}={value!r} is not allowed. Give True or False.')
-    return spelling in ('true', '1')
 
 
 def _span(warmup: Any, begin: Any, end: Any, by_epoch: bool) -> tuple[float, float, float]:
@@ -80,7 +73,7 @@ class _WarmupLR(CurveScheduler):
         **kwargs: Any,
     ) -> _WarmupLR:
         """Build a schedule that moves at every iteration from lengths in epochs, unrounded."""
-        if not _flag('by_epoch', by_epoch):
+        if not parse_flag(by_epoch, 'by_epoch'):
             raise AdaptError('convert_to_iter_based=True needs lengths in epochs: by_epoch=True.')
         scale = _number('epoch_length', epoch_length, 'above 0')
         # Checked before they are converted, so that an error quotes what the user wrote.
@@ -172,11 +165,11 @@ class WarmupExponentialLR(_WarmupLR):
         by_epoch: bool = True,
         verbose: bool = False,
     ) -> None:
-        by_epoch = _flag('by_epoch', by_epoch)
+        by_epoch = parse_flag(by_epoch, 'by_epoch')
         self.step_size = _number('step_size', step_size, 'above 0')
         self.gamma = _number('gamma', gamma, 'in (0, 1]')
         self.start_factor = _number('start_factor', start_factor, 'in [0, 1]')
-        self.staircase = _flag('staircase', staircase)
+        self.staircase = parse_flag(staircase, 'staircase')
         self.warmup, begin, end = _span(warmup, begin, end, by_epoch)
         super().__init__(optimizer, begin, end, last_step, by_epoch, verbose)
 
@@ -234,7 +227,7 @@ class WarmupCosineLR(_WarmupLR):
         by_epoch: bool = True,
         verbose: bool = False,
     ) -> None:
-        by_epoch = _flag('by_epoch', by_epoch)
+        by_epoch = parse_flag(by_epoch, 'by_epoch')
         self.start_factor = _number('start_factor', start_factor, 'in [0, 1]')
         self.eta_min_ratio = _number('eta_min_ratio', eta_min_ratio, 'in [0, 1]')
         self.warmup, begin, end = _span(warmup, begin, end, by_epoch)

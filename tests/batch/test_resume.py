@@ -89,8 +89,8 @@ def edited_checkpoint(tmp_path, **fields):
 
 
 def test_a_record_from_a_later_release_is_refused(tmp_path):
-    with pytest.raises(AdaptError, match=r'version 2.*Upgrade mmadapt'):
-        resume(with_hook(iteration_recipe()), edited_checkpoint(tmp_path, version=2), tmp_path)
+    with pytest.raises(AdaptError, match=r'version 3.*Upgrade mmadapt'):
+        resume(with_hook(iteration_recipe()), edited_checkpoint(tmp_path, version=3), tmp_path)
 
 
 def test_a_checkpoint_of_record_version_1_resumes(tmp_path):

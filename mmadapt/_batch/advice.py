@@ -1,0 +1,43 @@
+"""Warnings for a ``full`` or ``safe`` run that is likely not what the user wants."""
+
+from __future__ import annotations
+
+from mmadapt._batch.decision import Choice
+from mmadapt._batch.options import Options
+from mmadapt._core.global_batch import FEWEST_UPDATES
+from mmadapt._core.origin import RecipeBatch
+from mmadapt._engine.view import RunnerView
+
+_WORTHWHILE_SPEED_UP = 1.05
+
+
+def warn_of_another_base(run: RunnerView, options: Options, batch: RecipeBatch) -> None:
+    """Call it before the run is rescaled."""
+    tuned, configured = batch.global_batch_size * batch.accumulation, run.global_batch_size
+    scales_itself = (run.runner.auto_scale_lr or {}).get('enable')
+    if batch.source and tuned != configured and not (options.base_batch_size or scales_itself):
+        run.logger.warning(
+            f'This config was tuned for a global batch of {tuned}, by {batch.source}, but '
+            f"mode='{options.mode}' scales its LR and schedule from the configured {configured}. "
+            f"mode='auto' trains it as it was tuned; base_batch_size={tuned} scales from there."
+        )
+
+
+def warn_of_a_poor_trade(run: RunnerView, choice: Choice) -> None:
+    """Call it after the run is rescaled."""
+    decision = choice.decision
+    old, new = decision.configured_batch_size, decision.batch_size
+    if new <= old:
+        return
+    if (updates := run.runner.max_iters // run.accumulation) < FEWEST_UPDATES:
+        run.logger.warning(
+            f'At batch size {new} the run makes only {updates} updates, which is likely to cost '
+            "accuracy. Lower max_scale, or use mode='auto'."
+        )
+    before = choice.configured_samples_per_second
+    if before and choice.samples_per_second < _WORTHWHILE_SPEED_UP * before:
+        run.logger.warning(
+            f'A batch of {new} measured no faster than one of {old}: '
+            f'{choice.samples_per_second:.1f} against {before:.1f} samples/s. '
+            "mode='auto' or mode='safe' keeps the recipe's updates in the same time."
+        )

@@ -1,0 +1,163 @@
+"""StepPlanHook."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.dist import get_world_size
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+
+from mmadapt import _torch
+from mmadapt._batch.options import positive_number, whole_number
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.plan import StepPlan
+from mmadapt._core.sizes import parse_flag
+from mmadapt._engine import adapt
+from mmadapt._engine.config import buildable_recipe, class_names
+from mmadapt._engine.view import RunnerView
+from mmadapt._engine.virtual_ranks import build_loader_of_ranks
+from mmadapt._step.interception import Layer, wrap_next_call
+from mmadapt._step.remedies import parse_remedy
+from mmadapt._step.virtual_ranks.collate import PieceCollate
+from mmadapt._step.virtual_ranks.state import DeviceStates
+from mmadapt._step.virtual_ranks.step import VirtualRanksStep
+
+PLAN_KEY = 'mmadapt_plan'
+
+
+@HOOKS.register_module()
+class StepPlanHook(Hook):
+    """Trains at a fixed global batch on any number of ranks, in pieces, with no probe.
+
+    Each piece is the batch of one device of a larger job. ``AutoBatchSizeHook`` writes this hook
+    into ``adapted_config.py`` in its ``auto`` and ``exact`` modes.
+
+    Args:
+        global_batch_size: The samples of one iteration, over all ranks.
+        piece_size: The samples of one forward pass.
+        recipe_batch_size: The samples of each of the recipe's devices. By default, one piece.
+        remedies: Ways to take less memory, such as ``'offload'``.
+        loss_weight: What the loss is multiplied by. A summed loss needs it for pieces of another
+            size than the recipe's.
+        shared_normalizers: Average mmdet's ``reduce_mean`` over the pieces, in a first pass.
+        per_device_state: Give each piece buffers of its own, as each device has.
+    """
+
+    # Before hooks that read the loader in before_train, or average the ranks' buffers.
+    priority = 'VERY_HIGH'
+
+    def __init__(
+        self,
+        *,
+        global_batch_size: int,
+        piece_size: int,
+        recipe_batch_size: int | None = None,
+        remedies: Sequence[str] | str = (),
+        loss_weight: float = 1.0,
+        shared_normalizers: bool = False,
+        per_device_state: bool = True,
+    ) -> None:
+        self._global_batch_size = whole_number(global_batch_size, 'global_batch_size')
+        self._piece_size = whole_number(piece_size, 'piece_size')
+        self._recipe_batch_size = whole_number(recipe_batch_size or piece_size, 'recipe_batch_size')
+        names = [remedies] if isinstance(remedies, str) else remedies
+        self._plan = StepPlan(
+            self._global_batch_size, self._piece_size, tuple(map(parse_remedy, names))
+        )
+        self._loss_weight = positive_number(loss_weight, 'loss_weight')
+        self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
+        self._per_device_state = parse_flag(per_device_state, 'per_device_state')
+        self._checkpoint: dict[str, Any] | None = None
+        self._step: VirtualRanksStep | None = None
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        self._checkpoint = adapt.resumed_state(checkpoint)
+
+    def before_train(self, runner: Runner) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if self._step is None:
+            adapt.check_runner(runner)
+            self.install(runner, checkpoint if RunnerView(runner).is_resumed else None)
+
+    def install(self, runner: Runner, checkpoint: Mapping[str, Any] | None) -> None:
+        """Give the run its loader. ``checkpoint`` is the state that it resumes from, if any."""
+        run = RunnerView(runner)
+        if len(run.hooks(StepPlanHook)) > 1:
+            raise AdaptError('StepPlanHook is in the config twice. Keep one.')
+        pieces = self._count_pieces(run)
+        resized = adapt.rescale_run(runner, pieces * self._piece_size, 1.0, 1.0, keeps_clock=True)
+        spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
+        loader = build_loader_of_ranks(runner, spec, run.loader(), pieces, self._piece_size)
+        if not len(loader):
+            raise AdaptError(
+                f'The data set has no whole batch of {self._global_batch_size} samples, and '
+                "drop_last drops the rest. Turn that off, or use mode='auto'."
+            )
+        collate = None
+        if pieces > 1:
+            # The recipe's own devices never get a lone sample that ours do not.
+            fewest = 2 if 1 < self._piece_size < self._recipe_batch_size else 1
+            loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
+        adapt.adapt_runner(runner, resized, checkpoint, loader)
+        if checkpoint is not None:
+            self._check_resumed(run, checkpoint['meta'])
+        self._states = DeviceStates(run.bare_model, self._per_device_state)
+        self._step = VirtualRanksStep(
+            run.bare_model,
+            self._plan,
+            collate,
+            self._states,
+            loss_weight=self._loss_weight,
+            shared_normalizers=self._shared_normalizers,
+        )
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        assert self._step is not None
+        wrap_next_call(runner.model, 'train_step', Layer.PIECES, self._step)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._average_before(runner, 'SyncBuffersHook')
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        self._average_before(runner, 'SyncBuffersHook')
+        self._average_before(runner, 'SyncNormHook', _torch.BatchNorm)
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint['meta'][PLAN_KEY] = {'global_batch_size': self._global_batch_size}
+
+    def _average_before(self, runner: Runner, hook_name: str, *kind: type) -> None:
+        """That hook is about to average buffers over the real ranks."""
+        if self._step and any(hook_name in class_names(type(hook)) for hook in runner.hooks):
+            self._states.average(*kind)
+
+    def _count_pieces(self, run: RunnerView) -> int:
+        pieces, rest = divmod(self._global_batch_size, get_world_size() * self._piece_size)
+        if rest or not pieces:
+            raise AdaptError(
+                f'{get_world_size()} ranks cannot share global_batch_size='
+                f'{self._global_batch_size} in pieces of {self._piece_size}. Train the original '
+                'config with AutoBatchSizeHook, which plans for these ranks.'
+            )
+        if pieces > 1 and len(run.train_loaders) > 1:
+            raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
+        return pieces
+
+    def _check_resumed(self, run: RunnerView, meta: Mapping[str, Any]) -> None:
+        total = self._global_batch_size
+        if PLAN_KEY in meta:
+            if (earlier := meta[PLAN_KEY]['global_batch_size']) == total:
+                return
+            problem = f'trained on a global batch of {earlier}'
+        elif run.counts_iterations:
+            problem = 'does not say what global batch it trained on'
+        elif meta.get('iter') != meta.get('epoch', 0) * len(run.loader()):
+            problem = f'took {meta.get("iter")} iterations for {meta.get("epoch")} epochs'
+        else:
+            return
+        raise AdaptError(
+            f'The checkpoint {problem}, so a run at a global batch of {total} cannot continue '
+            'it. Resume it as it was started, or begin a new run from its weights with load_from.'
+        )

@@ -1,0 +1,1 @@
+"""Running one iteration as the steps of several devices, one after another."""

@@ -1,0 +1,57 @@
+"""Collating a batch so that it comes apart into the batches of its virtual ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
+
+from mmadapt._engine.loader import CollateWrapper
+from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.micro_batches import count_samples, stacks_samples, take
+
+
+class CollatedPieces(list):
+    """Pairs of a number of samples and their batch, where one batch could not be cut again."""
+
+
+class PieceCollate(CollateWrapper):
+    """Puts each virtual rank's samples side by side. Hooks still see one ordinary batch.
+
+    Args:
+        collate: The user's function.
+        ranks: The virtual ranks, whose samples alternate in what the sampler yields.
+        fewest: The fewest samples in a piece. A short last batch has fewer pieces to keep this.
+    """
+
+    def __init__(self, collate: Callable[[list], Any], ranks: int, fewest: int) -> None:
+        super().__init__(collate)
+        self._ranks, self._fewest = ranks, fewest
+        self._stacked = stacks_samples(SimpleNamespace(collate_fn=collate))
+
+    def __call__(self, samples: list) -> Any:
+        pieces = self._deal(samples)
+        if self._stacked is not None:
+            batch = self.collate([sample for piece in pieces for sample in piece])
+            with suppress(CannotRecoverError):
+                if count_samples(batch, self._stacked) == len(samples):
+                    self.split(batch)
+                    return batch
+        return CollatedPieces([len(piece), self.collate(piece)] for piece in pieces)
+
+    def split(self, batch: Any) -> list[tuple[int, Any]]:
+        """The number of samples and the batch of each virtual rank. Nothing is copied."""
+        if isinstance(batch, CollatedPieces):
+            return [(count, piece) for count, piece in batch]
+        count = count_samples(batch, self._stacked)
+        sizes = [len(piece) for piece in self._deal(range(count))]
+        return [
+            (size, take(batch, range(stop - size, stop), count, self._stacked))
+            for size, stop in zip(sizes, accumulate(sizes))
+        ]
+
+    def _deal(self, samples: Any) -> list[Any]:
+        pieces = max(min(self._ranks, len(samples) // self._fewest), 1)
+        return [samples[first::pieces] for first in range(pieces)]

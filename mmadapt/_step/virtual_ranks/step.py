@@ -1,0 +1,141 @@
+"""One iteration as the training steps of several virtual ranks, and one update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.plan import StepPlan
+from mmadapt._engine import accumulation
+from mmadapt._engine.patch import Patch
+from mmadapt._engine.rng import preserve_rng
+from mmadapt._step.backup import BatchBackup, GradientBackup
+from mmadapt._step.micro_batches import merge_logs
+from mmadapt._step.virtual_ranks.collate import PieceCollate
+from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers
+from mmadapt._step.virtual_ranks.state import DeviceStates
+
+Step = Callable[[Any, Any], dict]
+
+
+class VirtualRanksStep:
+    """Wraps ``train_step``. Each piece goes through it as one iteration of accumulation would.
+
+    Args:
+        model: The bare model.
+        plan: Its remedies are in force during each piece.
+        collate: What put the batch together; ``None`` if the batch is one piece.
+        states: The virtual ranks' own state.
+        loss_weight: What the loss is multiplied by.
+        shared_normalizers: Whether the model calls ``reduce_mean``.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: StepPlan,
+        collate: PieceCollate | None,
+        states: DeviceStates,
+        *,
+        loss_weight: float,
+        shared_normalizers: bool,
+    ) -> None:
+        self._model, self._plan, self._collate, self._states = model, plan, collate, states
+        self._loss_weight, self._shared_normalizers = loss_weight, shared_normalizers
+
+    def __call__(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
+        if self._collate is None:
+            weighted = self._loss_weight != 1
+            with _weighted(optim_wrapper, self._loss_weight) if weighted else nullcontext():
+                return self._run(step, data, optim_wrapper)
+        # The first rank goes last: it is the one whose state stays, and that takes the update.
+        pieces = list(enumerate(self._collate.split(data)))[::-1]
+        groups = optim_wrapper.optimizer.param_groups
+        gradients = GradientBackup([each for group in groups for each in group['params']], False)
+        self._states.begin_iteration()
+        try:
+            return self._run_pieces(step, pieces, optim_wrapper)
+        except Exception:
+            gradients.restore()  # A checkpoint may follow, and must hold no part of this batch.
+            raise
+        finally:
+            self._states.end_iteration()
+
+    def _run(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
+        with self._plan.remedies_applied(self._model):
+            return step(data, optim_wrapper)
+
+    def _run_pieces(self, step: Step, pieces: list, optim_wrapper: Any) -> dict:
+        sizes = [count for _, (count, _) in pieces]
+        normalizers = None
+        if self._shared_normalizers:
+            normalizers = self._collect_normalizers(step, pieces, optim_wrapper)
+        logs = []
+        while pieces:
+            # Popped, since a preprocessor may leave its output in the piece.
+            rank, (count, piece) = pieces.pop(0)
+            with ExitStack() as stack:
+                # DDP weighs the ranks alike, even where one of them has a sample less.
+                stack.enter_context(_weighted(optim_wrapper, self._loss_weight / len(sizes)))
+                if rank:
+                    stack.enter_context(self._states.as_rank(rank))
+                    stack.enter_context(_without_update(optim_wrapper))
+                if normalizers:
+                    stack.enter_context(normalizers.supplying(count))
+                log = self._run(step, piece, optim_wrapper) or {}
+            logs.append({k: v.detach() if torch.is_tensor(v) else v for k, v in log.items()})
+        return merge_logs(logs, sizes)
+
+    def _collect_normalizers(
+        self, step: Step, pieces: list, optim_wrapper: Any
+    ) -> SharedNormalizers:
+        normalizers = SharedNormalizers(self._model)
+        # The second pass must draw the same random numbers, and find the same batch.
+        with preserve_rng(), torch.no_grad(), Patch(optim_wrapper, 'backward', _do_nothing):
+            for _, (count, piece) in pieces:
+                backup = BatchBackup(piece, True)
+                with (
+                    self._states.as_rank(None),
+                    _without_update(optim_wrapper),
+                    normalizers.collecting(count),
+                ):
+                    step(piece, optim_wrapper)
+                backup.restore()
+        normalizers.reduce()
+        return normalizers
+
+
+def _weighted(optim_wrapper: Any, weight: float) -> Patch:
+    scale_loss = optim_wrapper.scale_loss
+    return Patch(optim_wrapper, 'scale_loss', lambda loss: scale_loss(loss * weight))
+
+
+@contextmanager
+def _without_update(optim_wrapper: Any) -> Iterator[None]:
+    counts = accumulation.iteration_counts(optim_wrapper)
+    try:
+        with (
+            Patch(optim_wrapper, 'should_update', lambda: False),
+            Patch(optim_wrapper, 'should_sync', lambda: False),
+            Patch(optim_wrapper, 'step', _refuse_own_update),
+            Patch(optim_wrapper, 'zero_grad', _refuse_own_update),
+        ):
+            yield
+    finally:
+        accumulation.set_iteration_counts(optim_wrapper, counts)
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _refuse_own_update(*_: Any, **__: Any) -> NoReturn:
+    raise AdaptError(
+        "The model's train_step steps or clears the optimizer by itself, so it cannot run in "
+        'pieces. Leave the update to optim_wrapper.update_params.'
+    )
