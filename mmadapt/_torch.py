@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +21,7 @@ is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_
 
 # Where a module's __dict__ keeps its children, parameters and buffers.
 MODULES, PARAMETERS, BUFFERS = '_modules', '_parameters', '_buffers'
+FORWARD_HOOKS = ('_forward_pre_hooks', '_forward_hooks')
 # The methods that DistributedDataParallel.forward calls around the module's own.
 DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'
 # The ProcessGroup methods behind all_gather_into_tensor and reduce_scatter_tensor.
@@ -31,6 +35,39 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def is_parameter_or_its_view(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The same for all views of one storage, and unique while that lives."""
+    return storage._cdata
+
+
+def storage_owners(storage: torch.UntypedStorage) -> int:
+    """How many tensors hold a storage, plus one for the object that is passed."""
+    if hasattr(torch._C, '_storage_Use_Count'):
+        return torch._C._storage_Use_Count(storage._cdata)
+    # Early CPU builds lack the getter. The count follows the pointer to the virtual table.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """What autocast casts to on ``'cpu'`` or ``'cuda'``, or ``None`` where it is off."""
+    if hasattr(torch, 'get_autocast_dtype'):
+        enabled = torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if enabled else None
+    if device_type == 'cpu':
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def empty_pinned_cache() -> None:
+    """Unpin the host memory that torch keeps for later, where torch can."""
+    if hasattr(torch._C, '_host_emptyCache') and torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
 
 
 def concatenate_flat(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -64,7 +101,21 @@ def process_groups() -> list[Any]:
 
 
 def collectives_started(group: Any) -> int:
-    return group._get_sequence_number_for_group()
+    """The group's count of collectives, or 0 on a backend that keeps none, such as MPI."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return 0
+
+
+@functools.cache
+def communicating_methods() -> dict[str, Callable[..., Any]]:
+    """Every method of ``ProcessGroup`` that talks to other ranks, whatever torch calls it today."""
+    return {
+        name: method
+        for name, method in vars(dist.ProcessGroup).items()
+        if re.search(r'-> .*\bWork\b', method.__doc__ or '') or name == 'monitored_barrier'
+    }
 
 
 def default_store() -> Any:
@@ -74,6 +125,15 @@ def default_store() -> Any:
 
 def delays_all_reduce(ddp: Any) -> bool:
     return bool(ddp._delay_all_reduce_params)
+
+
+def has_averaged_gradients(ddp: Any) -> bool:
+    """False while DDP still waits for a gradient of the last forward pass."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
 
 
 def move_inputs(inputs: tuple, kwargs: dict, device: torch.device) -> tuple[Any, Any]:

@@ -56,6 +56,15 @@ def free_shared_bytes() -> int:
     return shutil.disk_usage('/dev/shm').free
 
 
+def is_on_disk(folder: str, root: Path = Path('/')) -> bool:
+    """Whether it is a folder whose files do not live in memory, as those on a tmpfs do."""
+    if not os.path.isdir(folder):
+        return False
+    device, mounts = os.stat(folder).st_dev, root / 'proc/self/mountinfo'
+    in_memory = rf'^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs) '.encode()
+    return not (mounts.exists() and re.search(in_memory, mounts.read_bytes(), re.MULTILINE))
+
+
 def _cgroup_headroom(root: Path) -> Iterator[int]:
     membership = root / 'proc/self/cgroup'
     for line in membership.read_text().splitlines() if membership.exists() else ():

@@ -37,6 +37,10 @@ class MemoryLimitError(RuntimeError):
     """The process crossed a ``memory_limit``."""
 
 
+class RemedyError(MemoryLimitError):
+    """A remedy could not save the memory that it was meant to, so another is needed."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether ``error``, or an error that it was raised from, means that memory ran out.
 

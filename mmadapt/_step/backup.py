@@ -41,6 +41,10 @@ class TensorCopies:
                 for group in groups.values()
             ]
 
+    def bytes_on(self, device: torch.device) -> int:
+        copies = [copy for *_, copy in self._alone + self._together]
+        return sum(c.numel() * c.element_size() for c in copies if c.device == device)
+
     def restore(self) -> None:
         for tensor, saved in self._alone:
             _write_back(tensor, saved)
@@ -109,6 +113,11 @@ class BatchBackup:
                 pending.append(vars(node))
         self._tensors = TensorCopies(tensors, on_host=True)
 
+    def bytes_on(self, device: torch.device) -> int:
+        arrays = [copy for _, copy in self._containers if isinstance(copy, np.ndarray)]
+        in_arrays = sum(array.nbytes for array in arrays) if device.type == 'cpu' else 0
+        return in_arrays + self._tensors.bytes_on(device)
+
     def lost_a_tensor(self) -> bool:
         """Whether a tensor that was only watched has been written to."""
         return any(_torch.version_of(tensor) != version for tensor, version in self._versions)
@@ -148,6 +157,9 @@ class ModuleBackup:
         self._tensors = TensorCopies([t for t in tensors if t is not None], on_host)
         self._averages = TensorCopies(averages, on_host)
 
+    def bytes_on(self, device: torch.device) -> int:
+        return self._tensors.bytes_on(device) + self._averages.bytes_on(device)
+
     def restore(self) -> None:
         for attributes, contents in self._dicts:
             _refill(attributes, contents)
@@ -174,3 +186,21 @@ class GradientBackup:
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
         self._values.restore()
+
+
+def backup_bytes(model: nn.Module, batch: Any, accumulates: bool) -> int:
+    """The memory of the model's device that recovery's backups hold during a step.
+
+    Args:
+        model: The bare model.
+        batch: A collated batch, before the data preprocessor.
+        accumulates: Whether ``accumulative_counts`` is above 1 on a single rank. The gradients of
+            earlier iterations are copied then. Those of earlier pieces of an iteration are not.
+    """
+    device = next(model.parameters(), torch.empty(0)).device
+    held = ModuleBackup(model, on_host=False).bytes_on(device)
+    if device.type == 'cpu':
+        held += BatchBackup(batch, copy_large=True).bytes_on(device)
+    if accumulates:
+        held += sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    return held

@@ -1,0 +1,134 @@
+"""The ways for a training step to take less memory and give the same bits.
+
+Where remedies are nested, only the strongest acts, whichever of them is outside.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.plan import Remedy
+from mmadapt._engine.patch import Patch
+from mmadapt._memory.devices import has_own_memory
+from mmadapt._step.backup import backup_bytes
+from mmadapt._step.offload import Offloading
+from mmadapt._step.recompute import Recomputation
+
+__all__ = ['backup_bytes', 'exact_remedies', 'parse_remedy', 'stronger_remedies']
+
+# The strength of each remedy in force, from the outside in, and its recomputation.
+_in_force: list[tuple[float, Recomputation | None]] = []
+
+
+class _ExactRemedy:
+    @property
+    def strength(self) -> float:
+        """Higher for a remedy that takes less of the device's memory."""
+        raise NotImplementedError
+
+    def _start(self, model: nn.Module, stack: ExitStack) -> Recomputation | None:
+        raise NotImplementedError
+
+    @contextmanager
+    def applied(self, model: Any) -> Iterator[None]:
+        outer_strength, outer = _in_force[-1] if _in_force else (0, None)
+        with ExitStack() as stack:
+            if self.strength > outer_strength:
+                if outer is not None:
+                    stack.enter_context(Patch(outer, 'is_suspended', True))
+                _in_force.append((self.strength, self._start(model, stack)))
+                stack.callback(_in_force.pop)
+            yield
+
+
+@dataclass(frozen=True)
+class Recompute(_ExactRemedy):
+    """Computes the activations of the first ``percent`` of the layers again in backward."""
+
+    percent: int = 100
+
+    def __str__(self) -> str:
+        return f'recompute {self.percent}%'
+
+    @property
+    def strength(self) -> float:
+        return self.percent / 100
+
+    def _start(self, model: nn.Module, stack: ExitStack) -> Recomputation:
+        recomputation = Recomputation()
+        stack.enter_context(recomputation.watching(model, self.percent / 100))
+        return recomputation
+
+
+@dataclass(frozen=True)
+class RecomputeAndOffload(_ExactRemedy):
+    """Recomputes all blocks and offloads what is left, which is far less to move than it all."""
+
+    strength = 2
+
+    def __str__(self) -> str:
+        return 'recompute and offload'
+
+    def _start(self, model: nn.Module, stack: ExitStack) -> Recomputation:
+        recomputation = Recomputation(_start_offloading(model, stack).keep)
+        stack.enter_context(recomputation.watching(model, 1))
+        return recomputation
+
+
+@dataclass(frozen=True)
+class Offload(_ExactRemedy):
+    """Keeps saved tensors in host memory if the device has its own, and else in a file."""
+
+    strength = 3
+
+    def __str__(self) -> str:
+        return 'offload'
+
+    def _start(self, model: nn.Module, stack: ExitStack) -> None:
+        _start_offloading(model, stack)
+
+
+def _start_offloading(model: nn.Module, stack: ExitStack) -> Offloading:
+    offloading = Offloading(next(model.parameters(), torch.empty(0)).device)
+    stack.enter_context(offloading.watching())
+    return offloading
+
+
+def _ladder(device: torch.device) -> list[_ExactRemedy]:
+    # Across PCIe, moving an activation costs more than computing it. Into the page cache, less.
+    both = [RecomputeAndOffload()] if has_own_memory(device) else []
+    return [Recompute(30), Recompute(100), *both, Offload()]
+
+
+def exact_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:
+    """The sets of remedies to try, from the cheapest in time to the one with least memory."""
+    return [(remedy,) for remedy in _ladder(device)]
+
+
+def stronger_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:
+    """Those of ``exact_remedies`` that would add to what is in force here."""
+    strength = _in_force[-1][0] if _in_force else 0
+    return [(remedy,) for remedy in _ladder(device) if remedy.strength > strength]
+
+
+def parse_remedy(text: str) -> Remedy:
+    """The remedy whose ``str()`` is ``text``, in any case and spacing."""
+    words = ' '.join(text.lower().split()) if isinstance(text, str) else ''
+    for remedy in (Offload(), RecomputeAndOffload()):
+        if words == str(remedy):
+            return remedy
+    match = re.fullmatch(r'recompute(?: ?([0-9]{1,3}) ?%)?', words)
+    if match and 1 <= (percent := int(match[1] or 100)) <= 100:
+        return Recompute(percent)
+    raise AdaptError(
+        f"{text!r} is not a remedy. Give 'offload', 'recompute and offload', or 'recompute' with "
+        "a share from 1% to 100%, as in 'recompute 50%'."
+    )
