@@ -44,3 +44,11 @@ def isolate_test():
 def isolate_module():
     """The same for Runners that a module's shared fixtures build."""
     yield from isolate_mmengine_globals()
+
+
+@pytest.fixture(autouse=True, scope='session')
+def quick_runners():
+    """Describing the machine for the log takes longer than most of these runs do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr('mmengine.runner.runner.collect_env', dict)
+        yield

@@ -29,10 +29,10 @@ def warn_of_a_poor_trade(run: RunnerView, choice: Choice) -> None:
     old, new = decision.configured_batch_size, decision.batch_size
     if new <= old:
         return
-    if (updates := run.runner.max_iters // run.accumulation) < FEWEST_UPDATES:
+    if run.updates < FEWEST_UPDATES:
         run.logger.warning(
-            f'At batch size {new} the run makes only {updates} updates, which is likely to cost '
-            "accuracy. Lower max_scale, or use mode='auto'."
+            f'At batch size {new} the run makes only {run.updates} updates, which is likely to '
+            "cost accuracy. Lower max_scale, or use mode='auto'."
         )
     before = choice.configured_samples_per_second
     if before and choice.samples_per_second < _WORTHWHILE_SPEED_UP * before:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -27,6 +28,7 @@ from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import adapt
 from mmadapt._engine.config import publish_config
 from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory import host
 from mmadapt._memory.limit import trim_heap
@@ -61,6 +63,8 @@ class AutoBatchSizeHook(Hook):
         base_batch_size: The global batch that the recipe was tuned for, over all ranks and
             accumulation steps. By default, ``'auto'`` and ``'exact'`` look for it in the config's
             files, and the other modes take the configured one.
+        rules: How the settings of classes that you cannot edit follow the batch size, as in
+            ``dict(UnfreezeHook=dict(unfreeze_iter='iterations'))``.
     """
 
     # Before hooks that read the loader or the length of the run in their own before_train.
@@ -78,6 +82,7 @@ class AutoBatchSizeHook(Hook):
         max_scale: float | None = 8,
         lr_scaling: str | None = 'sqrt',
         base_batch_size: int | None = None,
+        rules: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         self._options = Options.parse(
             mode=mode,
@@ -89,6 +94,7 @@ class AutoBatchSizeHook(Hook):
             max_scale=max_scale,
             lr_scaling=lr_scaling,
             base_batch_size=base_batch_size,
+            rules=rules,
         )
         self._checkpoint: dict[str, Any] | None = None
         self._decision: Decision | None = None
@@ -100,7 +106,7 @@ class AutoBatchSizeHook(Hook):
             add_recovery(runner, self._options.mode, self._options)  # Its own before_run follows.
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._checkpoint = adapt.resumed_state(checkpoint)
+        self._checkpoint = resumed_state(checkpoint)
         mode = self._checkpoint['meta'].get(META_KEY, {}).get('mode')
         resumes_plan = mode in RECIPE_MODES and RunnerView(runner).is_resumed
         if resumes_plan and (recovery := add_recovery(runner, mode, self._options)):

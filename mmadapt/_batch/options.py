@@ -35,7 +35,7 @@ class Options:
             return None if is_unset(typed[name]) else read(typed[name], name)
 
         options = cls(
-            mode=_choice(typed['mode'], 'mode', ('full', 'safe', *RECIPE_MODES, 'none')),
+            mode=_choice(typed['mode'], 'mode', (*RECIPE_MODES, 'full', 'safe', 'none')),
             memory_limit=optional('memory_limit', parse_bytes),
             memory_fraction=_fraction(typed['memory_fraction'], 'memory_fraction'),
             min_batch_size=optional('min_batch_size', whole_number) or 1,

@@ -17,6 +17,7 @@ from mmadapt._core.plan import StepPlan
 from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import adapt
 from mmadapt._engine.config import buildable_recipe, class_names
+from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
 from mmadapt._engine.virtual_ranks import build_loader_of_ranks
 from mmadapt._step.interception import Layer, wrap_next_call
@@ -74,7 +75,7 @@ class StepPlanHook(Hook):
         self._step: VirtualRanksStep | None = None
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._checkpoint = adapt.resumed_state(checkpoint)
+        self._checkpoint = resumed_state(checkpoint)
 
     def before_train(self, runner: Runner) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None

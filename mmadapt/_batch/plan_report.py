@@ -104,9 +104,9 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
             f'The warmup takes {warmup} iterations, and the whole run has {iterations}. Shorten '
             'it in param_scheduler, or train for longer.'
         )
-    elif not run.counts_iterations and iterations // run.accumulation < FEWEST_UPDATES:
+    elif not run.counts_iterations and run.updates < FEWEST_UPDATES:
         logger.warning(
-            f'The run makes only {iterations // run.accumulation} updates. Raise '
+            f'The run makes only {run.updates} updates. Raise '
             'train_cfg.max_epochs if it does not converge.'
         )
 

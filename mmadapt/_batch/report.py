@@ -10,6 +10,7 @@ import torch
 
 from mmadapt._batch.decision import Decision
 from mmadapt._batch.options import Options
+from mmadapt._core.global_batch import FEWEST_UPDATES
 from mmadapt._core.search import Trial
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.optim import wrappers_of
@@ -76,7 +77,12 @@ def log_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> None:
     run.logger.info(f'{size} (k = {decision.scale:.4g}, LR x {decision.lr_factor:.4g})')
     log_changes(run, decision)
     if decision.limited_by in _HOW_TO_LIFT:
-        run.logger.info(f'Limited by {decision.limited_by}: {_HOW_TO_LIFT[decision.limited_by]}.')
+        lift = (
+            ''
+            if run.updates < FEWEST_UPDATES and new > old
+            else f': {_HOW_TO_LIFT[decision.limited_by]}'
+        )
+        run.logger.info(f'Limited by {decision.limited_by}{lift}.')
     optimizers = [wrapper.optimizer for wrapper in wrappers_of(run.runner.optim_wrapper)]
     uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
     if uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt':

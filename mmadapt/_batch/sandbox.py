@@ -23,6 +23,7 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import enforce_memory_limit
 from mmadapt._memory.meters import Meter
 from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._step.remedies import backup_bytes
 
 # Makes one batch. Batches are made inside the measurement, and are gone after their step.
 BatchMaker = Callable[[], Any]
@@ -35,7 +36,7 @@ class Measurement:
 
     def __init__(self) -> None:
         self.peak_bytes: int | None = None
-        self.reached_bytes = 0
+        self.reached_bytes = self.backup_bytes = 0
         self.step_seconds = 0.0
         self.needs_two_samples = False
         self.forward_seconds = self.backward_seconds = self.update_seconds = 0.0
@@ -94,6 +95,7 @@ class Sandbox:
         def steps(measurement: Measurement) -> None:
             self._prepare_optimizers(batches[0], plan, measurement)
             parts = []
+            measurement.backup_bytes = backup_bytes(self._model, batches[0](), False)
             for batch in batches:
                 with optim.accumulating(self._optim_wrapper, 1 + repeats if accumulates else 1):
                     timed = [self._timed_step(batch, plan, measurement) for _ in range(1 + repeats)]

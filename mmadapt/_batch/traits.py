@@ -15,6 +15,7 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt import _torch
+from mmadapt._engine.built_objects import per_batch_settings
 from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
 from mmadapt._step.virtual_ranks import normalizers
@@ -120,11 +121,6 @@ def examine(
 
 def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, _torch.BatchNorm) or _SYNCED in class_names(type(module))
-
-
-def per_batch_settings(model: nn.Module) -> list[str]:
-    names = {name for module in model.modules() for name in class_names(type(module))}
-    return ['OhemCrossEntropy.min_kept'] if 'OhemCrossEntropy' in names else []
 
 
 class _Losses:

@@ -196,7 +196,10 @@ class Trials:
             self._batches(size), self._own_limit, plan, accumulates
         )
         if measurement.peak_bytes is not None:
-            beside = self._loader_bytes_per_sample * size * pieces
+            beside = self._loader_bytes_per_sample * size * pieces + measurement.backup_bytes
+            if self._run.accumulation > 1:  # Earlier iterations' gradients are backed up.
+                trained = (p for p in self._run.bare_model.parameters() if p.requires_grad)
+                beside += sum(p.nbytes for p in trained) * min(pieces, 2)
             if self._run.device.type == 'cpu':  # The other pieces wait in the same memory.
                 beside += self._sources[0].sample_bytes[1] * size * (pieces - 1)
             measurement.peak_bytes += int(beside)

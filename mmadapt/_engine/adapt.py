@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from mmengine.model import is_model_wrapper
@@ -16,25 +15,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
-from mmadapt._core import rules
 from mmadapt._core.recipe import (
     check_supported,
     configured_batch_size,
     counts_iterations,
-    hook_specs,
     loader_batch_size,
     loader_specs,
-    lookup,
     refuse,
     scheduler_specs,
 )
-from mmadapt._core.rescale import Rescaled, find_row, hook_row, rescale
-from mmadapt._core.rules import Kind, Row
-from mmadapt._core.scaling import Scaler
+from mmadapt._core.rescale import Rescaled, rescale
 from mmadapt._engine import optim
-from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe, resolve
+from mmadapt._engine.built_objects import adapt_built_objects
+from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe
 from mmadapt._engine.loader import install_train_loader, rebuild_loader
 from mmadapt._engine.rng import preserve_rng
+from mmadapt._engine.schedule import adapt_schedule
 from mmadapt._engine.view import RunnerView
 
 _FROM_CONFIG = 'Build the Runner with Runner.from_cfg'
@@ -131,20 +127,8 @@ def adapt_runner(
                 refuse('the optimizer constructor sets learning rates that are not named lr')
         optim.copy_accumulation(adapted, runner.optim_wrapper)
         _adapt_loop(runner, recipe, loader)
-        _adapt_schedule(runner, recipe, adapted, checkpoint or {})
-        _adapt_hooks(runner, recipe, rescaled)
-        for module in runner.model.modules():
-            if row := find_row(rules.MODELS, class_names(type(module))):
-                _adapt_object(module, row, rescaled.scaler)
-
-
-def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The small part of a checkpoint that adapting a resumed run needs."""
-    return {
-        'meta': checkpoint.get('meta', {}),
-        'has_optimizer': 'optimizer' in checkpoint,
-        'param_schedulers': checkpoint.get('param_schedulers'),
-    }
+        adapt_schedule(runner, recipe, adapted, checkpoint or {})
+        adapt_built_objects(runner, recipe, rescaled)
 
 
 def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | None) -> None:
@@ -182,47 +166,3 @@ def _raise_open_file_limit() -> None:
 
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _adapt_schedule(
-    runner: Runner, recipe: Mapping[str, Any], adapted: Any, checkpoint: Mapping[str, Any]
-) -> None:
-    resumed_settings = optim.group_settings(runner.optim_wrapper)
-    optim.copy_settings(adapted, runner.optim_wrapper)
-    if runner.param_schedulers is not None:
-        runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
-    if checkpoint.get('has_optimizer'):
-        optim.set_group_settings(runner.optim_wrapper, resumed_settings)
-    # Last, as in Runner.resume: a warmup that is at 0 has to put its own LR into the groups.
-    states = optim.flat_schedulers(checkpoint.get('param_schedulers'))
-    for scheduler, state in zip(optim.flat_schedulers(runner.param_schedulers), states):
-        scheduler.load_state_dict(state)
-
-
-def _adapt_hooks(runner: Runner, recipe: Mapping[str, Any], rescaled: Rescaled) -> None:
-    resized = {change.path[:2] for change in rescaled.changes if change.path[2:] == ('batch_size',)}
-    hooks = list(runner.hooks)
-    for path, spec in hook_specs(recipe):
-        if path in resized:
-            # A hook derives other values from its batch size, so it starts over.
-            cls = resolve('hook', spec)
-            hook = hooks.pop([type(hook) for hook in hooks].index(cls))
-            reserved = ('type', 'priority', '_scope_')
-            hook.__init__(**{k: v for k, v in lookup(recipe, path).items() if k not in reserved})
-            hook.before_run(runner)
-    for hook in hooks:
-        if row := hook_row(recipe, class_names(type(hook))):
-            _adapt_object(hook, row, rescaled.scaler)
-
-
-def _adapt_object(target: Any, row: Row, scaler: Scaler) -> None:
-    """Apply a row to the attributes in which a built object keeps its arguments."""
-    attributes = {name: field.attribute or name for name, field in row.fields.items()}
-    settings: dict[str, Any] = {'by_epoch': getattr(target, 'by_epoch', True)}
-    for name, attribute in attributes.items():
-        settings[name] = None
-        with suppress(AttributeError):
-            settings[name] = attrgetter(attribute)(target)
-    for name, new in scaler.apply(row, settings, Kind).items():
-        owner, _, leaf = attributes[name].rpartition('.')
-        setattr(attrgetter(owner)(target) if owner else target, leaf, new)

@@ -73,6 +73,11 @@ class RunnerView:
         return accumulation_of(self.runner.optim_wrapper)
 
     @property
+    def updates(self) -> int:
+        """The optimizer's steps in the whole run."""
+        return -(-self.runner.max_iters // self.accumulation)
+
+    @property
     def global_batch_size(self) -> int:
         """The samples in one update, over all ranks."""
         size = loader_batch_size(self.runner._train_dataloader)

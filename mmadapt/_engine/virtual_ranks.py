@@ -93,7 +93,10 @@ class _InterleavedBatches:
         return min(map(len, self._parts))
 
     def __iter__(self) -> Iterator[list[Any]]:
-        for batches in zip(*self._parts):
+        # Each runs to its end, where AspectRatioBatchSampler empties its buckets.
+        for batches in zip_longest(*self._parts):
+            if None in batches:
+                continue
             # Longer ones first, so that cutting by stride finds each again.
             columns = zip_longest(*sorted(batches, key=len, reverse=True))
             yield [index for index in chain.from_iterable(columns) if index is not None]

@@ -94,10 +94,15 @@ def test_the_record_the_files_and_the_log_tell_the_decision(tmp_path):
         'optim_wrapper.optimizer.lr: 0.03 -> 0.06',
         'param_scheduler.0.end: 24 -> 6',
         'custom_hooks.0.momentum: 0.05 -> 0.185494',
-        'max_scale=None',
+        'Limited by max_scale',
         "lr_scaling='linear'",
     ):
         assert words in run.log
+
+
+def test_the_log_says_how_to_lift_the_limit_if_the_run_has_updates_to_spare(tmp_path):
+    cfg = iteration_recipe(train_cfg=dict(by_epoch=False, max_iters=200), default_hooks=None)
+    assert 'max_scale=None' in Run(with_hook(cfg, max_scale=2), tmp_path).log
 
 
 def test_a_config_inside_the_work_directory_keeps_its_recipe(tmp_path):
@@ -138,7 +143,8 @@ def test_accumulation_counts_in_the_global_batch_and_finishes(tmp_path):
 def test_auto_scale_lr_is_applied_once(tmp_path):
     cfg = epoch_recipe(auto_scale_lr=dict(enable=True, base_batch_size=8), param_scheduler=None)
     run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
-    assert run.trace.lrs[0]['lr'][0] == pytest.approx(0.03 * (4 / 8) * 2)
+    # The LR as written belongs to a batch of 8, and 16 is twice that.
+    assert run.trace.lrs[0]['lr'][0] == pytest.approx(0.03 * 2**0.5)
     with pytest.raises(AdaptError, match='base_batch_size=16 and auto_scale_lr'):
         Run(with_hook(cfg, base_batch_size=16), tmp_path / 'both')
 

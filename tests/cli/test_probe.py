@@ -36,6 +36,7 @@ def test_json_is_alone_on_stdout_and_names_a_slow_loader(tmp_path, capsys):
         'adapted_config',
         'device_samples_per_second',
         'loader_samples_per_second',
+        'estimated_seconds',
         'bottleneck',
         'advice',
     }
@@ -48,3 +49,17 @@ def test_it_names_a_slow_device_and_trains_nothing(tmp_path, capsys):
     assert 'The bottleneck is the device' in capsys.readouterr().out
     assert (tmp_path / 'out/adapted_config.py').exists()
     assert not list(tmp_path.rglob('*.pth'))
+
+
+def test_it_shows_the_recipe_the_plans_and_the_time(tmp_path, capsys):
+    flags = ['--auto-adapt-batch-size', 'auto', '--base-batch-size', '16', '--memory-limit', '1 TB']
+    assert main(['probe', write_config(tmp_path), *flags]) == 0
+    summary = capsys.readouterr().out.rpartition('\n\n')[2]
+    for words in ('4 x 4 = 16, by base_batch_size', 'samples/s', '2 x 8', 'will take about 0:00:'):
+        assert words in summary
+    assert 'memory_limit=1000000000000' in (tmp_path / 'run/probe/adapted_config.py').read_text()
+
+
+def test_the_hooks_flags_need_the_hook(tmp_path, capsys):
+    assert main(['train', write_config(tmp_path), '--memory-limit', '8GiB']) == 1
+    assert '--auto-adapt-batch-size Auto' in capsys.readouterr().err

@@ -12,9 +12,14 @@ STEPPING = 'begin=0, end=1000000000, last_step=-1, by_epoch=True, verbose=False'
 SIGNATURES = {
     'AutoBatchSizeHook': (
         "(*, mode='full', memory_limit=None, memory_fraction=0.9, min_batch_size=1, "
-        "max_batch_size=None, multiple_of=1, max_scale=8, lr_scaling='sqrt', base_batch_size=None)"
+        "max_batch_size=None, multiple_of=1, max_scale=8, lr_scaling='sqrt', base_batch_size=None, "
+        'rules=None)'
     ),
-    'OOMRecoveryHook': '(*, memory_limit=None)',
+    'OOMRecoveryHook': "(*, memory_limit=None, remedy='auto')",
+    'StepPlanHook': (
+        '(*, global_batch_size, piece_size, recipe_batch_size=None, remedies=(), loss_weight=1.0, '
+        'shared_normalizers=False, per_device_state=True)'
+    ),
     'FrameCacheHook': "(*, cache_dir, max_size, format='raw')",
     'WarmupExponentialLR': (
         '(optimizer, *, step_size, gamma=0.97, warmup=5, start_factor=0.0, staircase=True, '
@@ -26,8 +31,9 @@ SIGNATURES = {
 }
 FLAGS = {
     'train': '--auto-adapt-batch-size --cfg-options --work-dir --resume --amp --auto-scale-lr '
-    '--launcher --local-rank --local_rank',
-    'probe': '--json --work-dir --cfg-options',
+    '--launcher --local-rank --local_rank --base-batch-size --memory-limit',
+    'probe': '--json --work-dir --cfg-options --auto-adapt-batch-size --base-batch-size '
+    '--memory-limit',
     'plot-lr': '--out --epoch-length --cfg-options',
     'cache fill': '--cfg-options',
     'cache info': '--json',

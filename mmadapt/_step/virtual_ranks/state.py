@@ -56,7 +56,7 @@ class DeviceStates:
     def _note_buffers(self, module: nn.Module) -> None:
         if buffers := vars(module)[_torch.BUFFERS]:
             found = buffers.items()
-            self._buffers += [(module, buffers, *item) for item in found if item[1] is not None]
+            self._buffers += [(module, buffers, n, own) for n, own in found if own is not None]
 
     @contextmanager
     def as_rank(self, rank: int | None) -> Iterator[None]:

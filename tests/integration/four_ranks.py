@@ -1,0 +1,148 @@
+"""Trains upstream recipes as stock on four gloo ranks, and in exact mode on two and on one.
+
+The ranks are forked, so that the toolboxes are imported once.
+Usage: python -m tests.integration.four_ranks FOLDER DIGITS
+"""
+
+import importlib
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import torch
+from mmengine import Config
+
+import mmadapt.compat  # noqa: F401
+from tests.batch.toys import Run, with_hook
+from tests.integration import recipes
+
+RANDOM = ('RandomFlip', 'Flip', 'RandomCrop', 'Expand', 'MinIoURandomCrop', 'PhotoMetricDistortion')
+DETECT = [
+    recipes.LOAD,
+    dict(type='LoadAnnotations'),
+    dict(type='Resize', scale=(64, 64)),
+    dict(type='PackDetInputs'),
+]
+NARROW_FPN = dict(in_channels=[8, 16, 32, 64], out_channels=32)
+
+
+def resnet(digits):
+    cfg = recipes.resnet(digits)
+    dataset = cfg.train_dataloader.dataset
+    dataset.update(indices=30, pipeline=[t for t in dataset.pipeline if t.type not in RANDOM])
+    cfg.train_dataloader.sampler.shuffle = True
+    return cfg
+
+
+def detector(digits, name, **model):
+    cfg = recipes.upstream('mmdet', name, model=model, train_cfg=dict(max_epochs=2))
+    cfg.train_dataloader.update(batch_size=2)
+    # Two shapes, so that each rank groups and pads by itself.
+    cfg.train_dataloader.dataset = dict(recipes.scenes(digits, DETECT), indices=22)
+    cfg.train_dataloader.dataset.type = f'{__name__}.two_shapes'
+    cfg.train_dataloader.dataset.pipeline[2] = dict(type=f'{__name__}.CutToSize')
+    cfg.param_scheduler[0].end = 3
+    return cfg
+
+
+def two_shapes(**options):
+    dataset = importlib.import_module('mmdet.datasets').CocoDataset(serialize_data=False, **options)
+    for info in dataset.data_list:
+        info.update(dict(width=32) if info['img_id'] % 3 else dict(height=32))
+    return dataset
+
+
+class CutToSize:
+    def __call__(self, results):
+        results['img'] = results['img'][: results['height'], : results['width']].copy()
+        return dict(results, img_shape=results['img'].shape[:2])
+
+
+def retinanet(digits):
+    head = dict(in_channels=32, feat_channels=32, stacked_convs=1, num_classes=10)
+    name = 'retinanet/retinanet_r50_fpn_1x_coco.py'
+    return detector(digits, name, backbone=recipes.NARROW_RESNET, neck=NARROW_FPN, bbox_head=head)
+
+
+def fcos(digits):
+    head = dict(in_channels=32, feat_channels=64, stacked_convs=1, num_classes=10)
+    name = 'fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py'
+    cfg = detector(digits, name, backbone=recipes.NARROW_RESNET, neck=NARROW_FPN, bbox_head=head)
+    cfg.model.data_preprocessor.std = [58.0] * 3  # Caffe's scale suits only Caffe's weights.
+    cfg.model.neck.num_outs = 3
+    cfg.model.bbox_head.update(strides=[8, 16, 32], regress_ranges=((-1, 16), (16, 32), (32, 1e8)))
+    return cfg
+
+
+def yolov3(digits):
+    cfg = detector(
+        digits,
+        'yolo/yolov3_mobilenetv2_8xb24-320-300e_coco.py',
+        backbone=dict(widen_factor=0.25, init_cfg=None),
+        neck=dict(in_channels=[80, 24, 8], out_channels=[8, 8, 8]),
+        bbox_head=dict(in_channels=[8, 8, 8], out_channels=[8, 8, 8], num_classes=10),
+    )
+    cfg.train_dataloader.dataset.pipeline = DETECT
+    cfg.train_cfg.max_epochs = 1
+    cfg.param_scheduler[0].end = 400
+    return cfg
+
+
+def tsn(digits):
+    cfg = recipes.tsn(digits)
+    cfg.model.cls_head.dropout_ratio = 0
+    cfg.train_dataloader.batch_size = 2
+    dataset = cfg.train_dataloader.dataset
+    dataset.pipeline = [t for t in dataset.pipeline if t.type not in (*RANDOM, 'MultiScaleCrop')]
+    dataset.pipeline[1].test_mode = True
+    return cfg
+
+
+RECIPES = dict(resnet=resnet, retinanet=retinanet, yolov3=yolov3, fcos=fcos, tsn=tsn)
+
+
+def train(folder, configs, rank, world_size):
+    torch.set_num_threads(1)
+    if world_size > 1:
+        os.environ['LOCAL_RANK'] = str(rank)
+        store = torch.distributed.FileStore(str(folder / f'store{world_size}'), world_size)
+        torch.distributed.init_process_group('gloo', store=store, rank=rank, world_size=world_size)
+    results = {}
+    for name, cfg in configs.items():
+        if world_size < 4:
+            cfg = with_hook(cfg, mode='exact', base_batch_size=4 * cfg.train_dataloader.batch_size)
+        launcher = 'pytorch' if world_size > 1 else 'none'
+        run = Run(cfg, folder / f'{name}{world_size}', launcher=launcher, log_level='ERROR')
+        model = getattr(run.runner.model, 'module', run.runner.model)
+        results[name] = dict(weights=model.state_dict(), lrs=[lr['lr'][0] for lr in run.trace.lrs])
+    if rank == 0:
+        torch.save(results, folder / f'{world_size}.pt')
+
+
+def main(folder, digits):
+    for toolbox in ('mmpretrain', 'mmdet', 'mmaction'):
+        for part in ('models', 'datasets', 'engine', 'visualization'):
+            importlib.import_module(f'{toolbox}.{part}')
+    importlib.import_module('torch._dynamo')
+    importlib.import_module('mmengine.runner.runner').collect_env = dict
+    configs = {name: make(digits) for name, make in RECIPES.items()}
+    for name, cfg in configs.items():
+        cfg.default_hooks.checkpoint = None
+        configs[name] = Config(cfg.to_dict(), format_python_code=False)
+    context = multiprocessing.get_context('fork')
+    for world_size in (4, 2, 1):
+        ranks = [
+            context.Process(target=train, args=(folder, configs, rank, world_size))
+            for rank in range(world_size)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        if any(rank.exitcode for rank in ranks):
+            sys.exit(1)
+
+
+if __name__ == '__main__':
+    importlib.import_module('tests.integration.four_ranks').main(*map(Path, sys.argv[1:]))

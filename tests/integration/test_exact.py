@@ -1,0 +1,68 @@
+"""The same-result rule, against stock runs of upstream recipes. See four_ranks.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mmadapt._core.errors import AdaptError
+from tests.batch.toys import Run, with_hook
+from tests.integration import four_ranks, recipes
+
+
+@pytest.fixture(scope='module')
+def runs(tmp_path_factory, digits):
+    if torch.cuda.is_available():
+        pytest.skip('the ranks are CPU processes')
+    folder = tmp_path_factory.mktemp('exact')
+    command = [sys.executable, '-m', four_ranks.__name__, folder, digits]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return {ranks: torch.load(folder / f'{ranks}.pt', weights_only=False) for ranks in (1, 2, 4)}
+
+
+@pytest.mark.parametrize('ranks', [1, 2])
+@pytest.mark.parametrize('name', four_ranks.RECIPES)
+def test_exact_ends_where_four_real_ranks_do(runs, name, ranks):
+    stock, exact = runs[4][name], runs[ranks][name]
+    assert exact['lrs'] == stock['lrs'] and len(stock['lrs']) >= 3
+    torch.testing.assert_close(exact['weights'], stock['weights'], rtol=0, atol=1e-5)
+
+
+def pspnet(digits):
+    cfg = recipes.upstream(
+        'mmseg',
+        'pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py',
+        model=dict(
+            pretrained=None,
+            data_preprocessor=dict(size=(64, 64)),
+            backbone=dict(stem_channels=8, base_channels=8),
+            decode_head=dict(in_channels=64, channels=8, num_classes=11),
+            auxiliary_head=dict(in_channels=32, channels=8, num_classes=11),
+        ),
+        train_cfg=dict(max_iters=4, val_interval=4),
+    )
+    cfg.train_dataloader.update(batch_size=2)
+    cfg.train_dataloader.dataset = recipes.segformer(digits).train_dataloader.dataset
+    return cfg
+
+
+def test_pspnet_equals_a_stock_run_at_its_global_batch(digits, tmp_path):
+    cfg = pspnet(digits)
+    exact = Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path / 'exact')
+    cfg.train_dataloader.batch_size = 8
+    stock = Run(cfg, tmp_path / 'stock')
+    assert exact.trace.sizes == [8] * 4
+    torch.testing.assert_close(exact.weights(), stock.weights(), rtol=0, atol=0)
+
+
+def test_sync_bn_with_a_loss_that_each_device_normalises_cannot_be_exact(digits, tmp_path):
+    cfg = four_ranks.retinanet(digits)
+    cfg.train_dataloader.dataset.pipeline = four_ranks.DETECT
+    cfg.model.backbone.update(norm_cfg=dict(type='SyncBN'), norm_eval=False)
+    with pytest.raises(AdaptError, match='each device normalises its own loss'):
+        Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)
