@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -116,6 +117,31 @@ def communicating_methods() -> dict[str, Callable[..., Any]]:
         for name, method in vars(dist.ProcessGroup).items()
         if re.search(r'-> .*\bWork\b', method.__doc__ or '') or name == 'monitored_barrier'
     }
+
+
+@contextmanager
+def functional_collectives_refused(refusal: Callable[[str], Exception]) -> Iterator[None]:
+    """Stop the collectives of DTensor and its kin, which reach a group without Python."""
+    importlib.import_module('torch.distributed._functional_collectives')  # it reads the operators
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise refusal(f'the functional collective {name}')
+
+    spaces = (torch.ops._c10d_functional, torch.ops._c10d_functional_autograd)
+    operators = torch._C._dispatch_get_all_op_names()
+    replaced = [
+        (space, name, getattr(space, name))
+        for space in spaces
+        for prefix, _, name in (each.partition('::') for each in operators)
+        if prefix == space.name and '.' not in name
+    ]
+    try:
+        for space, name, _ in replaced:
+            setattr(space, name, functools.partial(refuse, name))
+        yield
+    finally:
+        for space, name, operator in replaced:
+            setattr(space, name, operator)
 
 
 def default_store() -> Any:

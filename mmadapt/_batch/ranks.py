@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from mmengine.dist import all_gather_object, get_rank, get_world_size
 
 from mmadapt import _torch
-from mmadapt._engine.patch import Patch
+from mmadapt._core.errors import AdaptError
+from mmadapt._memory.devices import count_ranks_on_card
+from mmadapt._step.collectives import Collective, Done, Kind, flatten, intercept_collectives
 
 T = TypeVar('T')
 
@@ -22,8 +23,9 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
     """
     if get_world_size() == 1:
         return [work()]
+    count_ranks_on_card()
     try:
-        with _local_collectives():
+        with intercept_collectives(_emulate), _torch.functional_collectives_refused(_refusal):
             outcome: tuple[Any, str | None] = (work(), None)
     except Exception as error:
         all_gather_object((None, f'rank {get_rank()} failed with {error!r}'))
@@ -33,16 +35,6 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
         if failure:
             raise RuntimeError(f'AutoBatchSizeHook stops on every rank, because {failure}.')
     return [result for result, _ in outcomes]
-
-
-class _Done:
-    """A finished collective."""
-
-    def wait(self, *_: Any, **__: Any) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
 
 
 def _all_reduce(group: Any, tensors: Any, options: Any = None, *_: Any) -> None:
@@ -60,8 +52,9 @@ def _all_gather(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
             copy.copy_(tensor) if copy.shape == tensor.shape else copy.zero_()
 
 
-def _all_gather_into(group: Any, output: Any, tensor: Any, *_: Any) -> None:
-    output.view(group.size(), -1).copy_(tensor.reshape(1, -1))
+def _all_gather_into(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
+    for output, tensor in zip(flatten(outputs), flatten(inputs)):
+        output.view(group.size(), -1).copy_(tensor.reshape(1, -1))
 
 
 def _reduce_scatter(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
@@ -69,59 +62,46 @@ def _reduce_scatter(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
         output.copy_(parts[group.rank()])
 
 
-def _reduce_scatter_from(group: Any, output: Any, tensor: Any, *_: Any) -> None:
-    output.view(-1).copy_(tensor.reshape(group.size(), -1)[group.rank()])
+def _reduce_scatter_from(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
+    for output, tensor in zip(flatten(outputs), flatten(inputs)):
+        output.view(-1).copy_(tensor.reshape(group.size(), -1)[group.rank()])
 
 
 def _all_to_all(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
-    for output, tensor in zip(outputs, inputs):
-        _all_gather(group, [[output]], [tensor])
-
-
-def _all_to_all_single(group: Any, output: Any, tensor: Any, *_: Any) -> None:
-    _all_to_all(group, [output], [tensor])
+    _all_gather(group, [[output] for output in flatten(outputs)], flatten(inputs))
 
 
 def _keep_local_values(*_: Any) -> None:
     """What a broadcast, a barrier and their kin do when every rank is this one."""
 
 
-# By the ProcessGroup method through which torch.distributed's functions communicate.
-_EMULATIONS: dict[str, Callable[..., None]] = {
-    'allreduce': _all_reduce,
-    'allreduce_coalesced': _all_reduce,
-    'allgather': _all_gather,
-    'gather': _all_gather,
-    _torch.ALL_GATHER_INTO: _all_gather_into,
-    'reduce_scatter': _reduce_scatter,
-    _torch.REDUCE_SCATTER_FROM: _reduce_scatter_from,
-    'alltoall': _all_to_all,
-    'alltoall_base': _all_to_all_single,
-    'barrier': _keep_local_values,
-    'broadcast': _keep_local_values,
-    'reduce': _keep_local_values,
-    'scatter': _keep_local_values,
+_EMULATIONS: dict[Kind | None, Callable[..., None]] = {
+    Kind.ALL_REDUCE: _all_reduce,
+    Kind.GATHER: _all_gather,
+    Kind.GATHER_INTO: _all_gather_into,
+    Kind.REDUCE_SCATTER: _reduce_scatter,
+    Kind.REDUCE_SCATTER_FROM: _reduce_scatter_from,
+    Kind.ALL_TO_ALL: _all_to_all,
+    Kind.FROM_OR_TO_ROOT: _keep_local_values,
+    Kind.BARRIER: _keep_local_values,
 }
 
 
-@contextmanager
-def _local_collectives() -> Iterator[None]:
-    """Emulate collectives as if every rank held this rank's data.
+def _emulate(call: Collective) -> Done:
+    """Act as if every rank held this rank's data.
 
     SyncBN, ``reduce_mean`` and ``all_gather`` then take their real memory, but never wait for a
-    rank that has run out. Patching the class reaches every group and every style of import.
+    rank that has run out.
     """
+    if call.kind not in _EMULATIONS:
+        raise _refusal(f'ProcessGroup.{call.name}')
+    with torch.no_grad():
+        _EMULATIONS[call.kind](call.group, *call.args)
+    return Done()
 
-    def as_method(emulation: Callable[..., None]) -> Callable[..., _Done]:
-        def method(group: Any, *arguments: Any, **_: Any) -> _Done:
-            with torch.no_grad():
-                emulation(group, *arguments)
-            return _Done()
 
-        return method
-
-    group_class = torch.distributed.ProcessGroup
-    with ExitStack() as stack:
-        for name in _EMULATIONS.keys() & vars(group_class).keys():
-            stack.enter_context(Patch(group_class, name, as_method(_EMULATIONS[name])))
-        yield
+def _refusal(name: str) -> AdaptError:
+    return AdaptError(
+        f'The model talks to other ranks through {name}, which AutoBatchSizeHook cannot emulate '
+        'while each rank probes by itself. Set the batch size by hand.'
+    )

@@ -29,12 +29,18 @@ class StepPlan:
         piece_size: The most samples in one forward pass.
         remedies: What is in force during each piece.
         split_first: Preprocess each piece by itself, and keep backups in host memory.
+        backups_on_host: Keep backups in host memory, whatever ``split_first`` says.
     """
 
     global_batch_size: int | None = None
     piece_size: float = math.inf
     remedies: tuple[Remedy, ...] = ()
     split_first: bool = False
+    backups_on_host: bool = False
+
+    @property
+    def splits(self) -> bool:
+        return self.piece_size < math.inf or self.split_first
 
     def pieces(self, count: int) -> list[range]:
         """The samples of each piece, for a rank's batch of ``count``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import re
@@ -12,9 +13,10 @@ from pathlib import Path
 
 from mmengine.dist import get_world_size
 
-# For each cgroup version: its folder, the limit, the usage, and the prefix of page-cache counters.
-_CGROUP_V2 = ('', 'memory.max', 'memory.current', '')
-_CGROUP_V1 = ('memory', 'memory.limit_in_bytes', 'memory.usage_in_bytes', 'total_')
+# For each cgroup version: its folder, the limits, the usage, and the prefix of page-cache counters.
+# Past memory.high nothing is killed, but the process is throttled almost to a halt.
+_CGROUP_V2 = ('', ('memory.max', 'memory.high'), 'memory.current', '')
+_CGROUP_V1 = ('memory', ('memory.limit_in_bytes',), 'memory.usage_in_bytes', 'total_')
 
 
 def read_proc_table(path: Path) -> dict[str, int]:
@@ -71,10 +73,10 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
         _, controllers, group = line.split(':', 2)
         if controllers and 'memory' not in controllers.split(','):
             continue
-        mount, limit, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        mount, limits, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         # Any ancestor may set the limit, and a container mounts its own group as the top.
         relative = Path(group.lstrip('/'))
-        for level in (relative, *relative.parents):
+        for level, limit in itertools.product((relative, *relative.parents), limits):
             folder = root / 'sys/fs/cgroup' / mount / level
             with suppress(OSError, ValueError):  # not mounted here, or a limit of 'max'
                 headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from mmadapt import _torch
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import format_bytes
 from mmadapt._memory import host
-from mmadapt._memory.oom import MemoryLimitError
+from mmadapt._memory.oom import MemoryLimitError, is_out_of_memory
 
 if sys.platform == 'linux':
     import resource
@@ -26,6 +26,7 @@ if sys.platform == 'linux':
 # refused these aborts the process, so the kernel's limit must leave room for them.
 _SLACK_BYTES = 128 * 2**20
 _SLACK_BYTES_PER_THREAD = 48 * 2**20
+_UNTRIMMED_BYTES = 16 * 2**20
 
 
 @contextmanager
@@ -140,6 +141,24 @@ def trim_heap() -> None:
         _c_library().malloc_trim(0)
 
 
+class HeapTrimmer:
+    """Makes the tensors that a CPU step frees count as free.
+
+    Small objects settle in the holes that they leave, so glibc grows its heap for the next tensor,
+    and a step that holds a quarter of its activations would stay nearly as large as a plain one.
+    Trimmed pages must be faulted in again, so this trims only when the peak is about to rise.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_needed = device.type == 'cpu' and sys.platform == 'linux'
+        self._allowed_bytes = 0
+
+    def check(self) -> None:
+        if self._is_needed and host.resident_bytes() > self._allowed_bytes:
+            trim_heap()
+            self._allowed_bytes = max(self._allowed_bytes, host.resident_bytes() + _UNTRIMMED_BYTES)
+
+
 if sys.platform == 'linux':
     # A loader worker that starts inside the context would otherwise keep the limit for life.
     os.register_at_fork(after_in_child=_lift_host_guards)
@@ -189,8 +208,11 @@ class CudaGuard:
 def _observe_allowed_bytes(index: int, total_bytes: int) -> int:
     """Read the allocator's cap on a torch without a getter, by asking for the impossible."""
     allowed_by_device = _attach_oom_observer()
-    with suppress(torch.cuda.OutOfMemoryError):
+    try:
         torch.empty(2 * total_bytes, dtype=torch.uint8, device=torch.device('cuda', index))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     return allowed_by_device.pop(index, total_bytes)
 
 

@@ -1,4 +1,4 @@
-"""Measurement how much memory a device has, and how much a training step takes."""
+"""Measuring how much memory a device has, and how much a training step takes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from mmadapt._memory import host
+from mmadapt._memory import devices, host
 from mmadapt._memory.limit import CudaGuard, trim_heap
 
 
@@ -59,6 +59,10 @@ class CudaMeter:
     def available_bytes(self) -> int:
         # The driver's free count already leaves out other processes and this one's CUDA context.
         free, total = torch.cuda.mem_get_info(self._device)
+        if devices.has_own_memory(self._device):
+            free //= devices.ranks_on_card()
+        else:  # there the driver counts the page cache as used
+            free = host.free_bytes() // host.ranks_on_host()
         allowed = CudaGuard(self._device, total).user_fraction() * total
         return int(min(free + torch.cuda.memory_reserved(self._device), allowed))
 

@@ -14,6 +14,8 @@ _SPELLINGS = re.compile(
             r'\bout of memory\b',
             r'(cuda|hip)Error(MemoryAllocation|OutOfMemory)',
             r'_OUT_OF_(DEVICE_|HOST_)?MEMORY',
+            # On MIG and Jetson, the allocator fails while it writes the message of an OOM.
+            r'NVML_SUCCESS == .* INTERNAL ASSERT FAILED at .*CUDACachingAllocator',
             # cuBLAS, cuDNN, cuFFT and their kin allocate outside torch's pool.
             r'\b(CU|HIP|MIOPEN)\w*_ALLOC(ATION)?_FAILED',
             # How cuDNN says that no convolution algorithm got its workspace.
@@ -55,6 +57,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         seen.add(id(link))
         link = link.__cause__
     return False
+
+
+def is_from_backend(error: BaseException) -> bool:
+    """Whether NCCL or its kin raised it. The ranks are then out of step, whatever the cause."""
+    backend_error = getattr(torch.distributed, 'DistBackendError', ())
+    return isinstance(error, backend_error) or 'NCCL error' in str(error)
 
 
 def _says_out_of_memory(error: Exception) -> bool:

@@ -15,9 +15,10 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.plan import StepPlan
 from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes
 from mmadapt._engine.view import RunnerView
-from mmadapt._memory.limit import memory_guard, release_cached_memory
+from mmadapt._memory.limit import memory_guard
 from mmadapt._recovery import report
 from mmadapt._recovery.backoff import Backoff
 from mmadapt._recovery.checkpoint import CheckpointOnStop
@@ -26,9 +27,13 @@ from mmadapt._recovery.retry import Retries
 from mmadapt._recovery.stop_signal import StopSignal
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
-from mmadapt._step.step import EvalStep, Limit, Step, TrainStep
+from mmadapt._step.metric_step import MetricStep
+from mmadapt._step.offload_stores import release_pinned_memory
+from mmadapt._step.step import EvalStep, Limit, Step
+from mmadapt._step.train_step import TrainStep
 
 _LOOP_NAMES = {'train': 'training', 'val': 'validation', 'test': 'test'}
+_REMEDIES = ('auto', 'exact', 'split')
 
 
 class _GaveUpError(Exception):
@@ -41,16 +46,19 @@ class _GaveUpError(Exception):
 
 @HOOKS.register_module()
 class OOMRecoveryHook(CheckpointOnStop):
-    """Runs a step that ran out of memory again, as micro-batches with one optimizer step.
+    """Runs a step that ran out of memory again, in a way that takes less.
 
-    No sample is skipped, and the iteration count and the schedule stay as they are. The whole
-    batch is tried again now and then. If the run cannot go on, the hook saves a checkpoint, stops
+    No sample is skipped, and the iteration count and the schedule stay as they are. The plain
+    step is tried again now and then. If the run cannot go on, the hook saves a checkpoint, stops
     every rank, and names the iteration and the sample.
 
     Args:
         memory_limit: Crossing this counts as running out of memory. Per rank, in bytes or as a
             string such as ``'8GiB'``. It limits torch's reserved memory on CUDA, and the process's
             resident memory on the CPU.
+        remedy: ``'auto'`` recomputes or offloads activations, which gives the same bits, and splits
+            the batch into micro-batches only if that is not enough. ``'exact'`` stops instead of
+            splitting a training batch. ``'split'`` uses micro-batches alone.
 
     Examples:
         >>> custom_hooks = [dict(type='mmadapt.OOMRecoveryHook')]
@@ -58,8 +66,13 @@ class OOMRecoveryHook(CheckpointOnStop):
 
     priority = 'LOWEST'
 
-    def __init__(self, *, memory_limit: int | float | str | None = None) -> None:
+    def __init__(
+        self, *, memory_limit: int | float | str | None = None, remedy: str = 'auto'
+    ) -> None:
         super().__init__()
+        self.remedy = remedy.strip().lower() if isinstance(remedy, str) else remedy
+        if self.remedy not in _REMEDIES:
+            raise AdaptError(f"remedy={remedy!r} is unknown. Give 'auto', 'exact' or 'split'.")
         self.memory_limit = (
             None if is_unset(memory_limit) else parse_bytes(memory_limit, 'memory_limit')
         )
@@ -70,9 +83,12 @@ class OOMRecoveryHook(CheckpointOnStop):
     def _start_afresh(self, device: torch.device) -> None:
         self._device = device
         self._copy_large = self._device.type == 'cpu'
-        self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
+        self._backoffs: dict[tuple[str, bool], Backoff] = defaultdict(Backoff)
         self._failures = 0
         self._split_steps: Counter[str] = Counter()
+        self._exact_steps = 0
+        self._counted: tuple | None = None
+        self._changed_kernels = False
         self._training = False
 
     def before_run(self, runner: Runner) -> None:
@@ -87,30 +103,63 @@ class OOMRecoveryHook(CheckpointOnStop):
 
     def after_run(self, runner: Runner) -> None:
         self._close_stop_signal()
+        release_pinned_memory()
         plural = '' if self._failures == 1 else 's'
         text = f'OOMRecoveryHook recovered from {self._failures} out-of-memory error{plural}.'
-        if self._failures:
-            steps = ', '.join(
-                f'{n} in {_LOOP_NAMES[loop]}' for loop, n in self._split_steps.items()
-            )
-            _log(runner, f'{text} Steps run as micro-batches: {steps}.')
-        else:
+        if not self._failures:
             runner.logger.info(text)
+            return
+        if self._exact_steps:
+            text += f' Steps run with an exact remedy: {self._exact_steps}.'
+        if self._split_steps:
+            steps = (f'{n} in {_LOOP_NAMES[loop]}' for loop, n in self._split_steps.items())
+            text += f' Steps run as micro-batches: {", ".join(steps)}.'
+        _log(runner, f'{text} {self._exactness()}')
+
+    def _exactness(self) -> str:
+        return report.describe_exactness(self._split_steps['train'], self._changed_kernels)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self._protect_next_step(runner, 'train', batch_idx)
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self._protect_next_step(runner, 'val', batch_idx)
+        self._protect_metrics(runner, 'val', batch_idx)
 
     def before_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self._protect_next_step(runner, 'test', batch_idx)
+        self._protect_metrics(runner, 'test', batch_idx)
 
     def _protect_next_step(self, runner: Runner, loop: str, batch_idx: int) -> None:
         for layer, wrapper in ((Layer.RETRY, self._retry), (Layer.STOP, self._stop_on_failure)):
             wrap_next_call(
                 runner.model, f'{loop}_step', layer, partial(wrapper, runner, loop, batch_idx)
             )
+
+    def _protect_metrics(self, runner: Runner, loop: str, batch_idx: int) -> None:
+        for metric in getattr(getattr(runner, f'{loop}_evaluator'), 'metrics', ()):
+            retry = partial(self._retry_metric, runner, metric)
+            wrap_next_call(metric, 'process', Layer.RETRY, retry)
+            stop = partial(self._stop_on_failure, runner, loop, batch_idx)
+            wrap_next_call(metric, 'process', Layer.STOP, stop)
+
+    def _retry_metric(
+        self, runner: Runner, metric: Any, process: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        step = MetricStep(runner.model, metric, lambda _: process(*args, **kwargs), (args, kwargs))
+        return self._run(step, Backoff(), 'exact')
+
+    def _run(self, step: Step, backoff: Backoff, remedy: str) -> Any:
+        retries = Retries(step, backoff, self._device, remedy)
+        try:
+            result = retries.run()
+        except CannotRecoverError as error:
+            problem = str(error)
+        else:
+            self._failures += retries.failures
+            self._changed_kernels |= retries.changed_kernels
+            return result
+        raise _GaveUpError(problem, step, retries)
 
     def _retry(
         self,
@@ -131,31 +180,48 @@ class OOMRecoveryHook(CheckpointOnStop):
         call.__wrapped__ = method  # type: ignore[attr-defined]
         loader = RunnerView(runner).loader(loop)
         common = (runner.model, call, data, loader, self._limit, self._copy_large)
-        step = (
-            TrainStep(*common, optim_wrapper=args[0] if args else kwargs['optim_wrapper'])
-            if loop == 'train'
-            else EvalStep(*common)
-        )
-        backoff = self._backoffs[loop]
-        plan_before = backoff.plan
-        retries = Retries(step, backoff, partial(release_cached_memory, self._device))
-        try:
-            result = retries.run()
-        except CannotRecoverError as error:
-            problem = str(error)
+        step: Step
+        if loop == 'train':
+            optim_wrapper = args[0] if args else kwargs['optim_wrapper']
+            only_splits = self.remedy == 'split'
+            step = TrainStep(*common, optim_wrapper=optim_wrapper, only_splits=only_splits)
         else:
-            self._failures += retries.failures
-            if step.batch_backup is not None and step.batch_backup.lost_a_tensor():
-                self._copy_large = True
-            if backoff.plan != plan_before:
-                text = report.describe_change(_place(runner, loop, batch_idx), backoff.plan)
-                if loop == 'train' and not self._split_steps[loop]:
-                    text += f' {report.describe_differences(runner.model)}'
-                _log(runner, text)
-            if backoff.plan is not None:
+            step = EvalStep(*common)
+        # That a training step fits without gradients says nothing about one with them.
+        backoff = self._backoffs[loop, step.has_activations]
+        before = backoff.plan
+        result = self._run(step, backoff, self.remedy)
+        if step.batch_backup is not None and step.batch_backup.lost_a_tensor():
+            self._copy_large = True
+        if backoff.plan is not None or before is not None:
+            self._report(runner, loop, batch_idx, before, backoff.plan)
+        return result
+
+    def _report(
+        self,
+        runner: Runner,
+        loop: str,
+        batch_idx: int,
+        before: StepPlan | None,
+        plan: StepPlan | None,
+    ) -> None:
+        was_split = self._split_steps['train'] > 0
+        if plan is None:
+            release_pinned_memory()
+        elif self._counted != (step := (loop, runner.iter, batch_idx, plan.splits)):
+            self._counted = step  # an iteration may come here once for each of its pieces
+            if plan.splits:
                 self._split_steps[loop] += 1
-            return result
-        raise _GaveUpError(problem, step, retries)
+            else:
+                self._exact_steps += 1
+        describe = partial(report.describe_change, _place(runner, loop, batch_idx), before)
+        if (text := describe(plan)) == describe(before):
+            return
+        if loop == 'train':
+            text += f' {self._exactness()}'
+            if plan is not None and plan.splits and not was_split:
+                text += f' {report.describe_differences(runner.model)}'
+        _log(runner, text)
 
     def _stop_on_failure(
         self,
@@ -181,6 +247,7 @@ class OOMRecoveryHook(CheckpointOnStop):
             loader = RunnerView(runner).loader(loop)
             sentences = (
                 f'Out of memory at {_place(runner, loop, batch_idx)}, and {failure}.',
+                retries.remedy_problem,
                 report.describe_samples(failure.step.batch, retries.culprit, loader, batch_idx),
                 f'memory_limit is {format_bytes(self.memory_limit)}.' if self.memory_limit else '',
                 self.save_on_stop(runner, loop, retries.weights_intact),

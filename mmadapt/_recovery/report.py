@@ -40,13 +40,22 @@ def _file_of(sample: Any) -> str | None:
     return None
 
 
-def describe_change(place: str, plan: StepPlan | None) -> str:
+def describe_change(place: str, before: StepPlan | None, plan: StepPlan | None) -> str:
     if plan is None:
-        return f'The whole batch fits again at {place}.'
-    separately = ', each preprocessed by itself' if plan.split_first else ''
-    return (
-        f'Memory is short at {place}: going on in micro-batches of {plan.piece_size}{separately}.'
-    )
+        step = 'whole batch' if before is not None and before.splits else 'plain step'
+        return f'The {step} fits again at {place}.'
+    ways = [f'in micro-batches of {plan.piece_size}'] if plan.splits else []
+    ways += ['each preprocessed by itself'] if plan.split_first else []
+    ways += [f'with {" and ".join(map(str, plan.remedies))}'] if plan.remedies else []
+    return f'Memory is short at {place}: going on {", ".join(ways)}.'
+
+
+def describe_exactness(split_steps: int, changed_kernels: bool) -> str:
+    if split_steps:
+        return 'The run is no longer exact, since a training batch has been split.'
+    if changed_kernels:
+        return 'The run is no longer exact in its last bits, since it has left oneDNN.'
+    return 'The run is still exact.'
 
 
 def describe_differences(model: Any) -> str:

@@ -1,4 +1,4 @@
-"""Attempting a step in ever smaller pieces, until it fits."""
+"""Attempting a step with ever stronger remedies, and then in ever smaller pieces."""
 
 from __future__ import annotations
 
@@ -6,23 +6,28 @@ import gc
 import logging
 import math
 import traceback
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from mmengine.logging import print_log
 
-from mmadapt._core.plan import WHOLE, StepPlan
-from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._core.plan import WHOLE, Remedy, StepPlan
+from mmadapt._memory.limit import release_cached_memory
+from mmadapt._memory.oom import RemedyError, is_from_backend, is_out_of_memory
 from mmadapt._recovery.backoff import Backoff
 from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.remedies import stronger_remedies
 from mmadapt._step.step import SplitFirstError, Stage, Step
+from mmadapt._step.train_step import TrainStep
 
 # Pressure from outside comes and goes, so one failure does not prove that a sample is too large.
 TRIES_PER_SAMPLE = 5
+TRIES_BEFORE_SPLITTING = 2
 MOST_ATTEMPTS = 64
 
 _BATCH_NORM_ON_ONE_VALUE = 'Expected more than 1 value per channel when training'
+_BACKEND_FAILED = 'it was the library that connects the ranks, such as NCCL, that got none'
 _ONEDNN_GOT_NO_MEMORY = 'could not create a primitive'
 
 
@@ -32,10 +37,11 @@ class Retries:
     Args:
         step: The step.
         backoff: What earlier steps of its loop have learnt. It is updated.
-        release: Gives cached memory back.
+        device: Where the model is.
+        remedy: ``OOMRecoveryHook``'s option.
     """
 
-    def __init__(self, step: Step, backoff: Backoff, release: Callable[[], None]) -> None:
+    def __init__(self, step: Step, backoff: Backoff, device: torch.device, remedy: str) -> None:
         self.plan: StepPlan | None = None
         self.failures = 0
         self.error: BaseException | None = None
@@ -44,32 +50,42 @@ class Retries:
         self.culprit: int | None = None
         """The position in the batch of a sample that does not fit."""
         self.weights_intact = True
+        self.remedy_problem: str | None = None
+        """Why a remedy could not do its work."""
+        self.changed_kernels = False
         self._step = step
         self._backoff = backoff
-        self._release = release
+        self._device = device
+        self._remedy = remedy
+        self._obstacle: str | None = None
+        """Why the batch cannot be split."""
+        self._exact_tries = 0
+        self._failed_remedies: set[tuple[Remedy, ...]] = set()
         self._lone_failures: list[int | None] = []
 
     def run(self) -> Any:
-        step = self._step
-        if self._backoff.plan is not None:
-            self.plan = self._backoff.first_plan(step.count())
-        # Counted now, since the step may change the batch. The plain step has no need of it.
-        count = step.count() if self.plan else 0
+        step, remembered = self._step, self._backoff.plan
+        # Counted now, since the step may change the batch. Only splitting has need of it.
+        count = self._count() if remembered is not None and remembered.splits else 0
+        self.plan = self._backoff.first_plan(count) if remembered and not self._obstacle else None
         while True:
-            verdict = None
+            verdict, plan = None, self.plan or WHOLE
+            in_pieces = plan.splits or (self._remedy == 'split' and self.plan is not None)
             try:
-                result = step.attempt(self.plan)
+                result = step.attempt(plan, in_pieces)
             except CannotRecoverError as error:
                 verdict = str(error)
             except SplitFirstError:
                 self._reset()
                 step.check_retry()
-                size = self.plan.piece_size if self.plan else count
-                self.plan = StepPlan(piece_size=size, split_first=True)
+                size = plan.piece_size if plan.splits else count
+                self.plan = replace(plan, piece_size=size, split_first=True)
                 continue
             except Exception as error:
                 if is_out_of_memory(error):
                     self._note(error)
+                    if is_from_backend(error):
+                        verdict, in_pieces = _BACKEND_FAILED, False
                 elif self._is_caused_by_lone_sample(error, count):
                     verdict = 'smaller pieces leave a BatchNorm layer with one value per channel'
                 else:
@@ -80,13 +96,55 @@ class Retries:
                 return result
             # Out here, since the frames of the failed attempt live as long as the except block.
             self._reset()
-            if verdict is not None:
+            is_finishing = step.stage in (Stage.FINISHING, Stage.UPDATING)
+            if verdict is not None and (is_finishing or not in_pieces):
                 raise CannotRecoverError(verdict)
-            if step.stage in (Stage.FINISHING, Stage.UPDATING):
+            if is_finishing:
                 raise CannotRecoverError('it was the optimizer step that failed')
             step.check_retry()
-            count = step.count()
-            self.plan = self._smaller_plan(count)
+            self._obstacle = self._obstacle or verdict
+            count = self._count()
+            self.plan = self._next_plan(plan, count)
+
+    def _count(self) -> int:
+        """The samples in the batch, or 0 if they cannot be told apart."""
+        try:
+            return self._step.count()
+        except CannotRecoverError as error:
+            self._obstacle = self._obstacle or str(error)
+            return 0
+
+    def _next_plan(self, failed: StepPlan, count: int) -> StepPlan:
+        if self._remedy == 'split':
+            if self._obstacle:
+                raise CannotRecoverError(self._obstacle)
+            return self._smaller_plan(failed, count)
+        ladder = [(), *(stronger_remedies(self._device) if self._step.has_activations else ())]
+        usable = [rung for rung in ladder if not rung or rung not in self._failed_remedies]
+        if failed.splits and not self._obstacle:
+            return self._smaller_plan(replace(failed, remedies=usable[-1]), count)
+        if not self._exact_tries and not failed.splits and failed.remedies in ladder[:-1]:
+            return StepPlan(remedies=ladder[ladder.index(failed.remedies) + 1])
+        self._exact_tries += 1
+        # Splitting changes nothing in evaluation, so there it is the first resort.
+        may_split = not self._obstacle and (
+            not isinstance(self._step, TrainStep)
+            or (self._remedy == 'auto' and self._step.has_activations)
+        )
+        tries = TRIES_BEFORE_SPLITTING if self._step.has_activations else 1
+        if self._exact_tries < (tries if may_split else TRIES_PER_SAMPLE):
+            return StepPlan(remedies=usable[-1], backups_on_host=True)
+        if may_split:
+            return self._smaller_plan(StepPlan(remedies=usable[-1]), count)
+        self.culprit = 0 if count == 1 else None
+        raise CannotRecoverError(self._why_not_split())
+
+    def _why_not_split(self) -> str:
+        if not isinstance(self._step, TrainStep):
+            return f'{TRIES_PER_SAMPLE} attempts failed, and {self._obstacle}'
+        if self._obstacle and self._remedy == 'auto':
+            return f'no exact remedy is enough, and {self._obstacle}'
+        return 'no remedy that keeps the result is enough'
 
     def _note(self, error: Exception) -> None:
         self.failures += 1
@@ -94,6 +152,10 @@ class Retries:
         self.error = error
         if str(error) == _ONEDNN_GOT_NO_MEMORY:
             _stop_using_onednn()
+            self.changed_kernels = True
+        if isinstance(error, RemedyError):
+            self.remedy_problem = str(error)
+            self._failed_remedies.add((self.plan or WHOLE).remedies)
         pending: list[BaseException | None] = [error]
         while pending:
             link = pending.pop()
@@ -118,15 +180,14 @@ class Retries:
                     raise
                 raise CannotRecoverError('there was no memory left to undo the attempt') from None
             self.weights_intact = True
-        self._release()
+        release_cached_memory(self._device)
 
-    def _smaller_plan(self, count: int) -> StepPlan:
+    def _smaller_plan(self, plan: StepPlan, count: int) -> StepPlan:
         step = self._step
-        plan = self.plan or WHOLE
         largest = len(plan.pieces(count)[0])
         if largest > 1:
             split_first = plan.split_first or step.stage is Stage.PREPARING
-            return StepPlan(piece_size=math.ceil(largest / 2), split_first=split_first)
+            return replace(plan, piece_size=math.ceil(largest / 2), split_first=split_first)
         position = 0 if count == 1 else step.samples.start if step.samples else None
         self._lone_failures.append(position)
         if self._lone_failures[-TRIES_PER_SAMPLE:] == [position] * TRIES_PER_SAMPLE:
@@ -137,7 +198,7 @@ class Retries:
         if self.failures >= MOST_ATTEMPTS:
             self.culprit = position
             raise CannotRecoverError(f'{self.failures} attempts failed, down to one sample alone')
-        return StepPlan(piece_size=1, split_first=True)
+        return replace(plan, piece_size=1, split_first=True)
 
 
 def _stop_using_onednn() -> None:

@@ -147,7 +147,7 @@ class ModuleBackup:
                 if isinstance(module, BaseAveragedModel):
                     averages += [module.steps, *module.parameters()]
             if parameters := state[_torch.PARAMETERS]:
-                self.parameters.extend(parameters.values())
+                self.parameters.extend(p for p in parameters.values() if p is not None)
             if buffers := state[_torch.BUFFERS]:
                 if isinstance(buffers, dict):  # those of a scripted module are not
                     self._dicts.append((buffers, dict(buffers)))

@@ -1,9 +1,12 @@
 """Retrying a step on one rank, while the other ranks see an ordinary step.
 
-``DistributedDataParallel`` expects one forward pass, and then each parameter's gradient once. So
-the retry runs on stand-in parameters that DDP does not watch, and their gradients are handed over
-at the end. If backward failed, DDP may already be averaging the last layers' gradients. Those are
-complete, so they stay, and only the others are handed over.
+``DistributedDataParallel`` expects one forward pass, and then each parameter's gradient once. It
+averages a bucket as soon as that is full, between whatever collectives the model makes in backward.
+
+An exact retry therefore goes on where DDP stands: it leaves out what DDP does around the forward
+pass if that is done, and the missing gradients arrive at the same points as on the other ranks.
+Micro-batches run on stand-in parameters that DDP does not watch, and their gradients are handed
+over at the end. Either way, gradients that DDP already has are complete, and stay.
 """
 
 from __future__ import annotations
@@ -17,41 +20,61 @@ from torch import nn
 
 from mmadapt import _torch
 from mmadapt._engine.patch import Patch, stand_in_parameters
-from mmadapt._step.collectives import Collectives
+from mmadapt._step.backup import TensorCopies
 from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.gradients import GradientProgress
+from mmadapt._step.transcript import Transcript
 
 
 class DdpStep:
     """Follows one training step through DDP, over all of its attempts."""
 
-    def __init__(self, ddp: Any, parameters: list[Any], collectives: Collectives) -> None:
+    def __init__(self, ddp: Any, gradients: GradientProgress, transcript: Transcript) -> None:
         self._ddp = ddp
-        self._collectives = collectives
+        self._gradients = gradients
+        self._transcript = transcript
         self._opened = self._opening = self._forward_done = False
-        trainable = [p for p in parameters if p is not None and p.requires_grad]
-        self._before = {p: (p.grad, _version(p.grad)) for p in trainable}
-        self._delivered: set[nn.Parameter] = set()
+        self._forward_passes = 0
+        self._broadcast: TensorCopies | None = None
         self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        """Note how far the plain step gets."""
+        """Note how far a whole step gets, and leave out what an earlier attempt has done."""
+        self._forward_passes = 0
         with (
-            Patch(self._ddp, _torch.DDP_PRE_FORWARD, self._open),
-            Patch(self._ddp, _torch.DDP_POST_FORWARD, self._close),
+            Patch(self._ddp, _torch.DDP_PRE_FORWARD, self._before_forward),
+            Patch(self._ddp, _torch.DDP_POST_FORWARD, self._after_forward),
         ):
             yield
 
-    def _open(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._opening = True
-        with self._collectives.excused():  # buffers are broadcast here, and buckets rebuilt
-            moved = getattr(type(self._ddp), _torch.DDP_PRE_FORWARD)(self._ddp, *inputs, **kwargs)
-        self._opened, self._opening = True, False
-        return moved
+    def _before_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._forward_passes += 1
+        if self._forward_passes > 1:
+            self._opened = self._forward_done = False
+        return self._open(inputs, kwargs, is_first=True)
 
-    def _close(self, output: Any) -> Any:
+    def _open(self, inputs: tuple, kwargs: dict, *, is_first: bool) -> Any:
+        ddp = self._ddp
+        if not self._opened:
+            self._opening = True
+            with self._transcript.uncounted():  # buffers are broadcast here, and buckets rebuilt
+                moved = getattr(type(ddp), _torch.DDP_PRE_FORWARD)(ddp, *inputs, **kwargs)
+            if ddp.broadcast_buffers:
+                self._broadcast = TensorCopies(ddp.module.buffers(), on_host=False)
+            self._opened, self._opening = True, False
+            return moved
+        if self._broadcast is not None and is_first:
+            self._broadcast.restore()  # the undo has put this rank's own values back
+        if not ddp.device_ids:
+            return inputs, kwargs
+        return _torch.move_inputs(inputs, kwargs, torch.device(ddp.device_type, ddp.device_ids[0]))
+
+    def _after_forward(self, output: Any) -> Any:
+        self._transcript.stop_counting()
+        if self._forward_done:
+            return output
         self._forward_done = True
-        self._collectives.pause()  # from here on they are DDP's own
         return getattr(type(self._ddp), _torch.DDP_POST_FORWARD)(self._ddp, output)
 
     def check_retry(self) -> None:
@@ -64,57 +87,51 @@ class DdpStep:
             raise CannotRecoverError(
                 'DDP cannot take a retry with static_graph, mixed_precision or a delayed all-reduce'
             )
-        if not self._forward_done:
-            return
-        for option in ('find_unused_parameters', 'gradient_as_bucket_view'):
-            if getattr(ddp, option):
-                raise CannotRecoverError(f'DDP cannot take up a failed backward pass with {option}')
-        self._delivered = self._changed()
-        if len(self._delivered) == len(self._before):
-            raise CannotRecoverError('it ran out while DDP was averaging the gradients')
+        if self._forward_passes > 1:
+            raise CannotRecoverError('the step makes several forward passes through DDP')
+        if self._gradients.are_all_delivered():
+            self.check_averaged()
 
-    def _changed(self) -> set[nn.Parameter]:
-        """The parameters whose gradient a backward pass has set or added to."""
-        return {
-            parameter
-            for parameter, (gradient, version) in self._before.items()
-            if parameter.grad is not gradient or _version(gradient) != version
-        }
+    def check_plain_options(self) -> None:
+        for option in ('find_unused_parameters', 'gradient_as_bucket_view'):
+            if self._forward_done and getattr(self._ddp, option):
+                raise CannotRecoverError(
+                    f"remedy='split' cannot take up a failed backward pass with {option}"
+                )
+
+    def check_averaged(self) -> None:
+        if not _torch.has_averaged_gradients(self._ddp):
+            raise CannotRecoverError('it ran out while DDP was averaging the gradients')
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """Send forward and backward passes around DDP."""
+        passes = 0
+
+        def forward(*inputs: Any, **kwargs: Any) -> Any:
+            nonlocal passes
+            passes += 1
+            inputs, kwargs = self._open(inputs, kwargs, is_first=passes == 1)
+            return self._ddp.module(*inputs, **kwargs)
+
+        trainable = [p for p in self._ddp.module.parameters() if p.requires_grad]
         with (
-            stand_in_parameters(self._ddp.module, self._before) as self._stand_ins,
-            Patch(self._ddp, 'forward', self._forward),
+            stand_in_parameters(self._ddp.module, trainable) as self._stand_ins,
+            Patch(self._ddp, 'forward', forward),
         ):
             yield
 
-    def _forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not self._opened:
-            inputs, kwargs = self._open(*inputs, **kwargs)
-        elif self._ddp.device_ids:
-            device = torch.device(self._ddp.device_type, self._ddp.device_ids[0])
-            inputs, kwargs = _torch.move_inputs(inputs, kwargs, device)
-        return self._ddp.module(*inputs, **kwargs)
-
     def hand_over(self, synchronise: bool) -> None:
         """Give the real parameters their gradients, in one backward pass that DDP does watch."""
-        if self._changed() - self._delivered:
-            raise CannotRecoverError(
-                'the model reaches its parameters past the modules that own them'
-            )
+        self._gradients.check_untouched(self._stand_ins)
         outputs, gradients = [], []
         for parameter, stand_in in self._stand_ins.items():
-            if stand_in.grad is not None and parameter not in self._delivered:
+            if stand_in.grad is not None and parameter not in self._gradients.delivered:
                 outputs.append(parameter.view_as(parameter))
                 gradients.append(stand_in.grad)
         self._stand_ins = {}
-        if not self._forward_done:
-            with nullcontext() if synchronise else self._ddp.no_sync():
-                outputs = self._close(outputs)
-        torch.autograd.backward(outputs, gradients)
-
-
-def _version(gradient: torch.Tensor | None) -> int | None:
-    return None if gradient is None else _torch.version_of(gradient)
+        with nullcontext() if synchronise else self._ddp.no_sync():
+            outputs = self._after_forward(outputs)
+        if outputs:
+            torch.autograd.backward(outputs, gradients)
+        self.check_averaged()

@@ -14,6 +14,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt import _torch
+from mmadapt._memory.limit import HeapTrimmer
 from mmadapt._step.offload_stores import Store, Transfer, store_for
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load
 
@@ -53,6 +54,7 @@ class Offloading:
         self._stored: weakref.WeakSet[_Storage] = weakref.WeakSet()
         self._last: weakref.ref[_Storage] | None = None
         self._end = 0
+        self._heap = HeapTrimmer(device)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -87,7 +89,8 @@ class Offloading:
                 self._end += each.nbytes
                 self._last = weakref.ref(each)
                 self._stored.add(each)
-                del self._held[key]
+                del self._held[key], data
+        self._heap.check()
 
     def fetch(self, storage: _Storage) -> torch.UntypedStorage:
         if storage.resident is not None:

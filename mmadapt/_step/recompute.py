@@ -19,6 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt import _torch
 from mmadapt._engine.patch import Patch
+from mmadapt._memory.limit import HeapTrimmer
 from mmadapt._memory.oom import RemedyError
 from mmadapt._step.blocks import BlockState, find_blocks, leaves_of, map_tensors
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load, storage_of
@@ -157,10 +158,12 @@ class Recomputation:
     """Watches the blocks' calls during one step.
 
     Args:
+        device: Where the model is.
         keep: Stores a tensor that is not dropped.
     """
 
-    def __init__(self, keep: Callable[[torch.Tensor], Saved] = Kept) -> None:
+    def __init__(self, device: torch.device, keep: Callable[[torch.Tensor], Saved] = Kept) -> None:
+        self._heap = HeapTrimmer(device)
         self.is_suspended = False
         self._keep = keep
         self._is_inside = False
@@ -185,6 +188,7 @@ class Recomputation:
     @_torch.disable_dynamo
     def _save_outside_blocks(self, tensor: torch.Tensor) -> Saved:
         self._saves += 1
+        self._heap.check()
         return self._keep(tensor)
 
     def _is_in_models_own_checkpoint(self) -> bool:
@@ -300,8 +304,10 @@ class Recomputation:
             self._segment, output = None, None
             with self._inside(), torch.enable_grad():
                 for call in slot.segment.calls[: slot.segment.calls_to_repeat]:
+                    self._heap.check()
                     output = call.repeat(output)
         assert slot.content is not None
+        self._heap.check()
         return slot.content.load()
 
 

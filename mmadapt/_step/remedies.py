@@ -63,7 +63,7 @@ class Recompute(_ExactRemedy):
         return self.percent / 100
 
     def _start(self, model: nn.Module, stack: ExitStack) -> Recomputation:
-        recomputation = Recomputation()
+        recomputation = Recomputation(_device_of(model))
         stack.enter_context(recomputation.watching(model, self.percent / 100))
         return recomputation
 
@@ -78,7 +78,7 @@ class RecomputeAndOffload(_ExactRemedy):
         return 'recompute and offload'
 
     def _start(self, model: nn.Module, stack: ExitStack) -> Recomputation:
-        recomputation = Recomputation(_start_offloading(model, stack).keep)
+        recomputation = Recomputation(_device_of(model), _start_offloading(model, stack).keep)
         stack.enter_context(recomputation.watching(model, 1))
         return recomputation
 
@@ -96,8 +96,12 @@ class Offload(_ExactRemedy):
         _start_offloading(model, stack)
 
 
+def _device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
 def _start_offloading(model: nn.Module, stack: ExitStack) -> Offloading:
-    offloading = Offloading(next(model.parameters(), torch.empty(0)).device)
+    offloading = Offloading(_device_of(model))
     stack.enter_context(offloading.watching())
     return offloading
 

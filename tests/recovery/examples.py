@@ -32,7 +32,7 @@ EXAMPLES = {
 def example(toolbox, work_dir, *, batch_size=5, iterations=3, validate=False):
     cfg = Config.fromfile(CONFIGS / EXAMPLES[toolbox])
     cfg.update(work_dir=str(work_dir), experiment_name=uuid.uuid4().hex)
-    cfg.custom_hooks = [dict(type='mmadapt.OOMRecoveryHook')]
+    cfg.custom_hooks = [dict(type='mmadapt.OOMRecoveryHook', remedy='split')]
     cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iterations)
     cfg.optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.01, momentum=0.9))
     cfg.param_scheduler = cfg.default_hooks.checkpoint = None

@@ -9,7 +9,7 @@ from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery.examples import Squeeze, build, example
 from tests.recovery.toy import largest_difference
 
-RECOVER = dict(type='mmadapt.OOMRecoveryHook')
+RECOVER = dict(type='mmadapt.OOMRecoveryHook', remedy='split')
 ADAPT = dict(type='mmadapt.AutoBatchSizeHook', max_scale=3)
 
 pytestmark = pytest.mark.usefixtures('in_data_folder')

@@ -229,9 +229,11 @@ def evaluation(loop):
     }
 
 
-def make_runner(work_dir, model, *, recover=True, memory_limit=None, hooks=(), **options):
+def make_runner(
+    work_dir, model, *, recover=True, memory_limit=None, remedy='split', hooks=(), **options
+):
     trace = Trace()
-    recovery = [OOMRecoveryHook(memory_limit=memory_limit)] if recover else []
+    recovery = [OOMRecoveryHook(memory_limit=memory_limit, remedy=remedy)] if recover else []
     settings = dict(
         train_dataloader=loader(),
         train_cfg=dict(by_epoch=True, max_epochs=4),
