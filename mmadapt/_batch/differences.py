@@ -9,7 +9,8 @@ from mmadapt._core.global_batch import Target
 
 
 def exact_piece_size(traits: Traits, target: Target, share: int) -> int:
-    return share if traits.sync_norm or traits.unsplittable else min(target.batch_size, share)
+    whole = traits.sync_norm or traits.unsplittable or share % target.batch_size
+    return share if whole else target.batch_size
 
 
 def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[int]) -> list[int]:
@@ -24,7 +25,12 @@ def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[i
 
 def smaller_is_harmless(traits: Traits) -> bool:
     tied = traits.batch_norm or traits.sync_norm or traits.collectives or traits.per_batch
-    return traits.loss in ('mean', 'sum') and not tied and not traits.unsplittable
+    return (
+        traits.loss in ('mean', 'sum')
+        and not tied
+        and not traits.unsplittable
+        and not traits.per_device
+    )
 
 
 def loss_weight(traits: Traits, target: Target, piece_size: int) -> float:
@@ -32,12 +38,18 @@ def loss_weight(traits: Traits, target: Target, piece_size: int) -> float:
     return target.batch_size / piece_size if traits.loss == 'sum' else 1.0
 
 
-def differences(traits: Traits, target: Target, piece_size: int, world_size: int) -> list[str]:
-    """How steps on pieces of this size differ from those of the recipe's devices."""
+def differences(
+    traits: Traits, target: Target, piece_size: int, world_size: int, *, exact: bool
+) -> list[str]:
+    """How steps on pieces of this size differ from those of the recipe's devices.
+
+    Unless ``exact``, it is no difference that a larger piece is padded and normalised as one.
+    """
     size, total = target.batch_size, target.global_batch_size
     resized, whole = piece_size != size, piece_size * world_size == total
+    regrouped = resized if exact else piece_size < size
     found = []
-    if traits.batch_norm and resized:
+    if traits.batch_norm and regrouped:
         found.append(f'BatchNorm sees {piece_size} samples at a time, not {size}')
     if traits.sync_norm:
         seen = piece_size * (world_size if traits.sync_norm_works else 1)
@@ -57,7 +69,7 @@ def differences(traits: Traits, target: Target, piece_size: int, world_size: int
             found.append(f'the step gets {at_a_time}, because {traits.unsplittable}')
         elif traits.loss == 'other':
             found.append(f'the loss depends on the batch size, and gets {at_a_time}')
-        elif traits.per_device:
+        elif traits.per_device and regrouped:
             found.append(
                 f'in the recipe {traits.per_device}, and here that is done for {at_a_time}'
             )

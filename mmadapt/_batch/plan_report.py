@@ -90,14 +90,13 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
             f'multiplied by {decision.lr_factor:.4g}, and lengths in iterations {lengths}. '
             "mode='exact' never leaves the recipe."
         )
-    if decision.differences:
-        # auto may give BatchNorm more samples than the recipe does; that needs no warning.
-        only_larger = len(decision.differences) == 1 and (
-            decision.differences[0].startswith('BatchNorm')
-            and decision.plan['piece_size'] > decision.plan['recipe_batch_size']
+    if decision.plan['piece_size'] > (size := decision.plan['recipe_batch_size']):
+        logger.info(
+            f"The recipe's devices take {size} samples each. Here a larger piece is padded and "
+            'normalised as one.'
         )
-        say = logger.info if only_larger else logger.warning
-        say(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
+    if decision.differences:
+        logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
     iterations = run.runner.max_iters
     if (warmup := warmup_iterations(run.recipe)) > iterations / 2:
         logger.warning(
@@ -115,8 +114,8 @@ def cannot_share(target: Target, world_size: int, *, resumed: bool) -> str:
     counts = ', '.join(str(n) for n in range(1, target.devices + 1) if target.devices % n == 0)
     other = 'start a new run with load_from' if resumed else "use mode='auto'"
     return (
-        f'{world_size} ranks cannot stand for the {target.devices} devices of a global batch of '
-        f'{target.global_batch_size}. Run on one of these numbers of ranks: {counts}; or {other}.'
+        f'{world_size} ranks cannot share a global batch of {target.global_batch_size}. Run on '
+        f'one of these numbers of ranks: {counts}; or {other}.'
     )
 
 

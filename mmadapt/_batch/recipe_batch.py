@@ -43,7 +43,7 @@ def choose_plan(
     world = get_world_size()
     batch, target = _resumed_batch(earlier) if earlier else _new_batch(run, options)
     run.logger.info(plan_report.describe_recipe(batch, target, resumed=earlier is not None))
-    if target.global_batch_size % world or (options.mode == 'exact' and target.devices % world):
+    if target.global_batch_size % world:
         raise AdaptError(plan_report.cannot_share(target, world, resumed=earlier is not None))
     share = target.global_batch_size // world
     sizes = constraints.piece_sizes(run, options, share)
@@ -80,7 +80,7 @@ def choose_plan(
         recipe=asdict(batch),
         plan=_hook_options(best, traits, target, share),
         plans=[{**vars(t), 'remedies': [*map(str, t.remedies)]} for t in search.tried.values()],
-        differences=differences.differences(traits, target, best.piece_size, world),
+        differences=differences.differences(traits, target, best.piece_size, world, exact=False),
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
@@ -142,7 +142,7 @@ def _choose_exact(
     search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
 ) -> PlanTrial | None:
     size = differences.exact_piece_size(traits, target, share)
-    if found := differences.differences(traits, target, size, get_world_size()):
+    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
         raise AdaptError(plan_report.not_exact(found, target))
     if size not in sizes:
         raise AdaptError(

@@ -48,7 +48,7 @@ class Traits:
         histories: Lists that grow at each step.
         per_batch: Settings that count something in each device's batch.
         loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
-        per_device: What else a SyncBN model does for each device's batch by itself, if anything.
+        per_device: What else it does to each device's batch as a whole, if anything.
     """
 
     batch_norm: bool = False
@@ -60,7 +60,7 @@ class Traits:
     histories: list[str] = field(default_factory=list)
     per_batch: list[str] = field(default_factory=list)
     loss: str = 'other'
-    per_device: str = ''
+    per_device: str = 'each device may normalise its own loss (there was no memory to check)'
 
 
 def examine(
@@ -109,14 +109,10 @@ def examine(
     traits.histories = [
         name for name, n in _list_lengths(model).items() if n > lengths.get(name, n)
     ]
-    traits.per_device = 'memory ran out while its loss was compared'
     traits.loss = _how_loss_grows(once, again, losses([*first, *first]))
-    if traits.sync_norm:
-        for norm in norms:
-            norm.eval()
-        traits.per_device = _find_per_device(traits, model, losses, first, second)
-    else:
-        traits.per_device = ''
+    for norm in norms:
+        norm.eval()
+    traits.per_device = _find_per_device(traits, model, losses, first, second)
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -196,12 +196,6 @@ def _from_clue(clue: _Clue, further: Sequence[_Clue]) -> RecipeBatch:
     tuned, total = clue.tuned, clue.total
     size = clue.batch_size or tuned.batch_size or 1
     published = any(file.published for file in clue.chain)
-    if not clue.batch_size and published:
-        files = reversed(clue.chain)
-        first = next((f.settings for f in files if f.settings.lrs and f.settings.batch_size), tuned)
-        # The authors retuned for another batch size on the same devices.
-        if first.lrs != tuned.lrs and first.batch_size and total % first.batch_size == 0:
-            total = total // first.batch_size * size
     # Beside a user's own base_batch_size, accumulation is there to reach it.
     accumulation = tuned.accumulation if published or clue.batch_size else 1
     other_kind = [other for other in further if bool(other.batch_size) != bool(clue.batch_size)]

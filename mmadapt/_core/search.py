@@ -17,6 +17,8 @@ _DOUBT = 1.11
 _OOM = 1.25
 # Readings are straight if they miss their line by less than this.
 _STRAIGHT = 0.02
+# Readings are whole bytes, so even those of a true line miss it by this much.
+_ROUNDING = 1e-4
 # Small batches understate the slope. So a goal of more than _REACH times the best size is
 # approached by a waypoint, at a share of that goal, unless the readings are straight enough.
 _REACH = 3.0
@@ -114,7 +116,7 @@ def _next_size(
         goal = (size + failed.batch_size) / 2
     elif math.isinf(goal):
         goal = size * _FLAT_GROWTH
-    elif goal > _REACH * size and _miss(readings) > _STRAIGHT * (size / goal) ** 2:
+    elif goal > _REACH * size and _miss(readings) > max(_STRAIGHT * (size / goal) ** 2, _ROUNDING):
         goal *= _WAYPOINT
         # A lone reading counts workspaces as growth and errs low: trust it with the largest size.
         if len(readings) > 1 or goal < untried[-1]:

@@ -49,6 +49,19 @@ def test_affine_memory_takes_at_most_four_trials_and_no_oom():
         assert_big_enough(trials, curve)
 
 
+def test_so_does_affine_memory_of_which_the_weights_take_half():
+    rng = random.Random(5)
+    for _ in range(500):
+        fixed, largest = rng.uniform(0.4, 0.75) * LIMIT, 2 ** rng.uniform(1.1, 15)
+
+        def curve(size, fixed=fixed, largest=largest):
+            return fixed + (CEILING - fixed) * size / largest
+
+        trials = simulate(curve, range(1, 100_000), fixed * rng.uniform(0.6, 1))
+        assert len(trials) <= 4
+        assert_big_enough(trials, curve)
+
+
 def test_memory_growing_faster_than_linearly_takes_at_most_seven_trials():
     rng = random.Random(1)
     for _ in range(500):
