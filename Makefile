@@ -1,5 +1,6 @@
 STACK ?= modern
 PYTHON ?= python3
+MODE ?= auto
 BIN = .envs/$(STACK)/bin
 
 # Packages in ~/.local would shadow the stack's own.
@@ -9,7 +10,7 @@ RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 
 demo: env
 	@$(RUN) python tools/make_demo_data.py --only images
-	@$(RUN) python tools/demo.py
+	@$(RUN) python tools/demo.py $(MODE)
 
 test: env
 	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' $(PYTEST_ARGS)
@@ -30,7 +31,10 @@ bench: env
 	$(RUN) python tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
 	$(RUN) OMP_NUM_THREADS=1 python tools/benchmarks/memory.py
 	$(RUN) python tools/benchmarks/probe_cost.py
+	$(RUN) OMP_NUM_THREADS=1 python tools/benchmarks/plans.py
+	$(RUN) python tools/benchmarks/reproduction.py
 	$(RUN) python tools/audit_recipes.py
+	$(RUN) python tools/audit_recipe_batches.py
 	$(RUN) python tools/benchmarks/recovery_overhead.py
 	$(RUN) python tools/benchmarks/video/speed.py
 	$(RUN) python tools/benchmarks/video/scale.py

@@ -1,6 +1,8 @@
-"""Train the digit classifier with AutoBatchSizeHook, and show the lines that matter.
+"""Train a digit classifier with AutoBatchSizeHook, and show the lines that matter.
 
 It runs ``mmadapt train``, whose full log is in the work directory.
+
+Usage: python tools/demo.py [auto|exact|full|safe]
 """
 
 from __future__ import annotations
@@ -9,23 +11,27 @@ import re
 import subprocess
 import sys
 
-CONFIG = 'configs/mmpretrain/resnet_digits.py'
+FOR_EIGHT_GPUS = 'configs/mmpretrain/resnet_8xb8_digits.py'
+FOR_ONE = 'configs/mmpretrain/resnet_digits.py'
 WORK_DIR = 'work_dirs/demo'
 LOG_PREFIX = re.compile(r'^\S+ \S+ - mmengine - \S+ - ')
+ENDS = re.compile(r'FileClient|Checkpoints will be saved|Epoch\(train\)')
 
 
 def main() -> int:
-    arguments = ['train', CONFIG, '--work-dir', WORK_DIR]
+    mode = sys.argv[1].capitalize() if sys.argv[1:] else 'Auto'
+    config = FOR_ONE if mode in ('Full', 'Safe') else FOR_EIGHT_GPUS
+    arguments = ['train', config, '--auto-adapt-batch-size', mode, '--work-dir', WORK_DIR]
     print('$ mmadapt', *arguments, flush=True)
     command = [sys.executable, '-u', '-m', 'mmadapt', *arguments]
     deciding = False
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as training:
         for line in training.stdout or ():
             message = LOG_PREFIX.sub('', line.rstrip())
-            deciding = deciding or 'the ceiling is' in message
+            starts = message.startswith(('The recipe was tuned', 'AutoBatchSizeHook ('))
+            deciding = (deciding or starts) and not ENDS.search(message)
             if deciding:
                 print(message, flush=True)
-                deciding = not message.startswith('Limited by')
             elif score := re.search(r'Epoch\(val\) +\[(\d+)\].*top1: ([\d.]+)', message):
                 print(f'Epoch {score[1]}: top-1 {float(score[2]):.1f}%', flush=True)
     print(f'The log, the adapted config and the plot of the trials are in {WORK_DIR}/.')

@@ -215,7 +215,7 @@ def users_config(folder: Path, settings: dict[str, Any], lr: float | None) -> Co
         train_cfg=dict(max_epochs=4),
         param_scheduler=dict(_delete_=True, type='CosineAnnealingLR', convert_to_iter_based=True),
     )
-    settings['default_hooks']['visualization'] = None
+    settings['default_hooks']['_delete_'] = True
     for part in ('cfg', 'dataloader', 'evaluator'):
         settings.update({f'val_{part}': None, f'test_{part}': None})
     if lr:
