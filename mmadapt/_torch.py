@@ -100,3 +100,21 @@ class ReindexedLoader(DataLoader):
     @property
     def _index_sampler(self) -> Any:
         return self.indices
+
+
+def index_batches(loader: DataLoader) -> Any:
+    """What a loader takes its batches of indices from."""
+    return loader._index_sampler
+
+
+def remaining_index_batches(iterator: Any) -> tuple[Iterator[Any], int]:
+    """The batches of indices that a loader's iterator has yet to draw, and how many it has drawn.
+
+    Only for an iterator that has yielded nothing, so that all of those went to its workers.
+    """
+    return iterator._sampler_iter, getattr(iterator, '_send_idx', 0)
+
+
+def forget_persistent_workers(loader: DataLoader) -> None:
+    """Make the loader's next pass start workers of its own."""
+    loader._iterator = None
