@@ -6,13 +6,9 @@ None imports a toolbox. ``APPLIED`` describes the ones that apply to this enviro
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,67 +18,22 @@ from mmengine.device import get_device
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 
+from mmadapt._engine import import_repairs
 from mmadapt._engine import repairs as engine
 from mmadapt._engine.repairs import package_folder
 
 __all__ = ['APPLIED']
 
-_CAPPED_TOOLBOXES = ('mmdet', 'mmseg', 'mmaction')
-_DRN_PACKAGE = 'mmaction.models.localizers.drn'
 
+def _accept_mmcv() -> bool:
+    """mmdet, mmseg and mmaction assert ``mmcv < 2.2.0`` at import, and mmyolo ``mmcv < 2.1.0``.
 
-def _accept_mmcv_2_2() -> bool:
-    """mmdet, mmseg and mmaction assert ``mmcv < 2.2.0`` at import, yet train on 2.2.0.
-
-    Can go when all three have a release with a higher bound.
+    They train on both. Can go when each has a release with a higher bound.
     """
-    if package_folder('mmcv') is None or not any(map(package_folder, _CAPPED_TOOLBOXES)):
-        return False
-    # Measurement mmcv/version.py alone spares everyone the import of mmcv and OpenCV.
-    spec = importlib.machinery.PathFinder.find_spec('version', [package_folder('mmcv') or ''])
-    if spec is None or spec.loader is None:
-        return False
-    version = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(version)
-    if version.__version__.partition('+')[0] != '2.2.0':
-        return False
-    _add_finder(_CappedToolboxFinder(), position=0)
-    return True
-
-
-class _CappedToolboxFinder:
-    """Finds a toolbox as the other finders would, and gives it a ``_CappedToolboxLoader``."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _CAPPED_TOOLBOXES:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, 'find_spec') else None
-            if spec is not None:
-                if spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-                    spec.loader = _CappedToolboxLoader(name, spec.origin)
-                return spec
-        return None
-
-
-class _CappedToolboxLoader(importlib.machinery.SourceFileLoader):
-    """Runs a toolbox's ``__init__`` again, as if on a pre-release, when it refuses mmcv."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        mmcv = importlib.import_module('mmcv')
-        try:
-            return super().exec_module(module)
-        except AssertionError as error:
-            if not str(error).startswith('MMCV==2.2.0'):
-                raise
-        version, parsed_version = mmcv.__version__, module.mmcv_version
-        vars(mmcv)['__version__'] = '2.2.0rc1'
-        try:
-            super().exec_module(module)
-        finally:
-            vars(mmcv)['__version__'] = version
-            vars(module)['mmcv_version'] = parsed_version
-        return None
+    toolboxes = import_repairs.toolboxes_that_refuse_mmcv()
+    for toolbox in toolboxes:
+        import_repairs.lift_mmcv_bound(toolbox)
+    return bool(toolboxes)
 
 
 def _stand_in_for_drn() -> bool:
@@ -93,41 +44,8 @@ def _stand_in_for_drn() -> bool:
     folder = package_folder('mmaction')
     if folder is None or os.path.isdir(os.path.join(folder, 'models', 'localizers', 'drn')):
         return False
-    # Last in line, so that real files always win.
-    _add_finder(_DrnImporter(), position=len(sys.meta_path))
+    import_repairs.provide_drn()
     return True
-
-
-class _DrnImporter:
-    """Provides the missing modules, with a ``DRN`` that says why it cannot be built."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in (_DRN_PACKAGE, f'{_DRN_PACKAGE}.drn'):
-            return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=name == _DRN_PACKAGE)  # type: ignore[arg-type]
-
-    def create_module(self, spec: Any) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ == _DRN_PACKAGE:
-            return
-
-        class DRN:
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                raise RuntimeError(
-                    "DRN cannot be built: mmaction2's wheel lacks mmaction/models/localizers/drn. "
-                    'Install mmaction2 from a clone of its repository with `pip install -e .`.'
-                )
-
-        importlib.import_module('mmaction.registry').MODELS.register_module(module=DRN, force=True)
-        vars(module)['DRN'] = DRN
-
-
-def _add_finder(finder: Any, position: int) -> None:
-    # By name, because reloading this module defines the classes anew.
-    if not any(type(other).__name__ == type(finder).__name__ for other in sys.meta_path):
-        sys.meta_path.insert(position, finder)
 
 
 def _find_packages_without_pkg_resources() -> bool:
@@ -192,6 +110,25 @@ def _in1d(values: Any, *args: Any, **kwargs: Any) -> Any:
     return np.isin(np.ravel(values), *args, **kwargs)
 
 
+def _repair_color_jitter() -> bool:
+    """mmaction's ``ColorJitter`` adds a negative int to bytes, which NumPy 2 refuses.
+
+    Can go when mmaction2 has a release for NumPy 2.
+    """
+    if np.__version__.startswith('1.') or package_folder('mmaction') is None:
+        return False
+    import_repairs.repair_color_jitter()
+    return True
+
+
+def _resume_without_loading() -> bool:
+    """To resume an iteration-based run, mmengine loads and drops every batch that it has trained.
+
+    Can go when mmengine skips the indices of any loader.
+    """
+    return engine.resume_without_loading()
+
+
 def _launch_on_cpu() -> bool:
     """``--launcher pytorch`` assumes CUDA: it sets a device, uses nccl and keeps SyncBN.
 
@@ -204,24 +141,26 @@ def _launch_on_cpu() -> bool:
 
 
 _REPAIRS: dict[str, Callable[[], bool]] = {
-    'mmdet, mmseg and mmaction import with mmcv 2.2.0': _accept_mmcv_2_2,
+    'the toolboxes import with an mmcv above their bound': _accept_mmcv,
     'mmaction.models imports without its missing DRN files': _stand_in_for_drn,
     'mmdet::... paths resolve without pkg_resources': _find_packages_without_pkg_resources,
     "mmengine's checkpoints pass torch's safe loading": _allow_checkpoint_contents,
     'np.Inf, np.trapz and np.in1d exist on NumPy 2': _restore_numpy_names,
+    "mmaction's ColorJitter shifts hues on NumPy 2": _repair_color_jitter,
+    'an iteration-based run resumes without loading past batches': _resume_without_loading,
     '--launcher pytorch runs on the CPU, over gloo': _launch_on_cpu,
 }
 
 
-class _ImportOnUnpickling:
+class ImportOnUnpickling:
     """Pickles as a reference to this module, so that unpickling it applies the repairs."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ImportOnUnpickling, ()
+        return ImportOnUnpickling, ()
 
 
 APPLIED = tuple(summary for summary, repair in _REPAIRS.items() if repair())
 
 # A spawned loader worker imports the toolbox afresh, as it unpickles its dataset. It unpickles
 # this inherited table first, which brings the repairs along.
-vars(multiprocessing.current_process())['_config'][__name__] = _ImportOnUnpickling()
+vars(multiprocessing.current_process())['_config'][__name__] = ImportOnUnpickling()

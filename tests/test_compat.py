@@ -14,6 +14,7 @@ from mmengine.runner import Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 from mmadapt import compat
+from mmadapt._engine import import_repairs
 from tests.cli import toy
 
 safe_loading = pytest.mark.skipif(torch.__version__ < '2.6', reason='torch.load allows anything')
@@ -47,6 +48,59 @@ def test_an_mmcv_that_nobody_has_tried_is_still_refused(monkeypatch, version):
     monkeypatch.delitem(sys.modules, 'mmdet', raising=False)
     with pytest.raises(AssertionError, match=f'MMCV=={version} is used but incompatible'):
         importlib.import_module('mmdet')
+
+
+@pytest.fixture
+def stand_in_mmyolo(tmp_path, monkeypatch):
+    """Imports a stand-in for mmyolo, which has nothing but a check of mmcv's version."""
+    monkeypatch.setattr(import_repairs._FINDER, 'loaders', {})
+    monkeypatch.setattr(sys, 'meta_path', list(sys.meta_path))
+    monkeypatch.delitem(sys.modules, 'mmyolo', raising=False)
+    (tmp_path / 'mmyolo').mkdir()
+
+    def load(bound):
+        (tmp_path / 'mmyolo/__init__.py').write_text(
+            'import mmcv\n'
+            'from mmengine.utils import digit_version\n'
+            f'mmcv_maximum_version, mmcv_version = {bound!r}, digit_version(mmcv.__version__)\n'
+            "assert mmcv_version < digit_version(mmcv_maximum_version), f'MMCV=={mmcv.__version__}'"
+        )
+        monkeypatch.syspath_prepend(tmp_path)
+        assert compat._accept_mmcv()
+        return importlib.import_module('mmyolo')
+
+    yield load
+    sys.modules.pop('mmyolo', None)
+
+
+@needs('mmcv')
+def test_the_bound_of_mmyolo_is_lifted(stand_in_mmyolo):
+    toolbox = stand_in_mmyolo('2.1.0')
+    version = importlib.import_module('mmcv.version').__version__
+    assert toolbox.mmcv.__version__ == version
+    assert toolbox.mmcv_version == toolbox.digit_version(version)
+
+
+@needs('mmcv')
+def test_a_release_with_another_bound_is_still_refused(stand_in_mmyolo):
+    with pytest.raises(AssertionError, match=r'MMCV==2\.\d\.0$'):
+        stand_in_mmyolo('1.8.0')
+
+
+@needs('mmaction')
+@pytest.mark.parametrize(
+    ('factor', 'hues'), [(-0.1, [155, 35, 125]), (0.1, [25, 85, 175]), (0.5, [127, 7, 21])]
+)
+def test_color_jitter_shifts_hues_as_on_numpy_1(factor, hues):
+    import cv2
+    from mmaction.datasets.transforms import ColorJitter
+
+    def picture(hues):
+        hsv = np.array([[(hue, 255, 255) for hue in hues]], np.uint8)
+        return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+
+    jitter = ColorJitter(brightness=0, contrast=0, saturation=0, hue=(factor, factor))
+    assert np.array_equal(jitter(dict(imgs=[picture([0, 60, 150])]))['imgs'][0], picture(hues))
 
 
 @needs('mmaction')
@@ -142,16 +196,20 @@ def test_each_repair_applies_only_where_its_fault_is():
     import mmcv
 
     faults = {
-        'mmcv 2.2.0': mmcv.__version__.startswith('2.2.0'),
+        'above their bound': mmcv.__version__.startswith('2.2.0')
+        or importlib.util.find_spec('mmyolo') is not None,
         'pkg_resources': importlib.util.find_spec('pkg_resources') is None,
         'safe loading': torch.__version__ >= '2.6',
         'NumPy 2': np.__version__.startswith('2.'),
+        'ColorJitter': np.__version__.startswith('2.'),
         'gloo': not torch.cuda.is_available(),
     }
     assert {name: name in ' '.join(compat.APPLIED) for name in faults} == faults
 
 
-@pytest.mark.skipif('mmcv 2.2.0' not in str(compat.APPLIED), reason='mmdet imports unrepaired')
+@pytest.mark.skipif(
+    'above their bound' not in str(compat.APPLIED), reason='mmdet imports unrepaired'
+)
 @needs('mmdet')
 def test_a_spawned_worker_gets_the_repairs():
     # The target is the standard library's, so nothing in it imports mmadapt.

@@ -16,8 +16,10 @@ import torch
 from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODEL_WRAPPERS
-from mmengine.runner import Runner
+from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.nn.parallel import DistributedDataParallel
+
+from mmadapt._engine.fast_resume import advances_on_resume, skip_trained_batches
 
 
 def package_folder(package: str) -> str | None:
@@ -59,6 +61,20 @@ def launch_on_cpu() -> None:
     """Make the ``pytorch`` launcher and ``Runner.wrap_model`` work without a device."""
     _wrap_once(mmengine.dist.utils, '_init_dist_pytorch', _init_gloo)
     _wrap_once(Runner, 'wrap_model', _wrap_cpu_model)
+
+
+def resume_without_loading() -> bool:
+    """Make every iteration-based loop skip by indices. False if this mmengine skips nothing."""
+    if not advances_on_resume(IterBasedTrainLoop):
+        return False
+    _wrap_once(IterBasedTrainLoop, 'run', _run_skipping)
+    return True
+
+
+def _run_skipping(original: Callable[..., Any], loop: IterBasedTrainLoop) -> Any:
+    if loop.iter > 0 and loop.runner.train_loop is loop:
+        skip_trained_batches(loop.runner)
+    return original(loop)
 
 
 def _wrap_once(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
