@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import math
+from contextlib import contextmanager
 from pathlib import Path
 
+import mmengine
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from mmengine.config import Config
 
 from mmadapt._cli import main
 from tests.cli import toy
+from tests.conftest import isolate_mmengine_globals
 
 for package in ('mlxtend', 'mmpretrain', 'mmdet', 'mmseg', 'mmaction'):
     if importlib.util.find_spec(package) is None:
@@ -28,6 +31,7 @@ EXAMPLES = {
     'mmseg': ('mmseg/fcn_digits.py', EIGHT_STEPS, 'mIoU'),
     'mmaction': ('mmaction2/tsn_digits.py', ONE_EPOCH, 'acc/top1'),
 }
+VALIDATION_SAMPLES = dict(mmpretrain=20, mmdet=4, mmseg=4, mmaction=10)
 
 
 @pytest.fixture(scope='module')
@@ -36,6 +40,34 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp('project')
     tool.make_demo_data(folder / 'data/digits', tiny=True)
     return folder
+
+
+@pytest.fixture(scope='module')
+def work_dirs():
+    return {}
+
+
+@pytest.fixture
+def trained(project, work_dirs, monkeypatch):
+    """Gives an example's work directory, and trains it the first time."""
+    monkeypatch.chdir(project)
+    monkeypatch.setenv('LOCAL_RANK', '0')
+
+    def work_dir(name):
+        if name not in work_dirs:
+            config, short, _ = EXAMPLES[name]
+            command = [
+                'train',
+                str(toy.ROOT / 'configs' / config),
+                '--work-dir',
+                str(project / name),
+            ]
+            with contextmanager(isolate_mmengine_globals)():
+                assert main([*command, '--cfg-options', *short, 'custom_hooks.0.max_scale=2']) == 0
+            work_dirs[name] = project / name
+        return work_dirs[name]
+
+    return work_dir
 
 
 def check_run(work_dir, name):
@@ -50,13 +82,69 @@ def check_run(work_dir, name):
 
 
 @pytest.mark.parametrize('name', EXAMPLES)
-def test_an_example_trains_with_the_hook(project, tmp_path, monkeypatch, name):
-    config, short, _ = EXAMPLES[name]
-    monkeypatch.chdir(project)
-    monkeypatch.setenv('LOCAL_RANK', '0')
-    command = ['train', str(toy.ROOT / 'configs' / config), '--work-dir', str(tmp_path)]
-    assert main([*command, '--cfg-options', *short, 'custom_hooks.0.max_scale=2']) == 0
-    check_run(tmp_path, name)
+def test_an_example_trains_with_the_hook(trained, name):
+    check_run(trained(name), name)
+
+
+def last_scalars(folder):
+    (log,) = folder.glob('*/*.json') if folder.name == 'tested' else folder.glob('*/*/scalars.json')
+    return json.loads(log.read_text().splitlines()[-1])
+
+
+def arguments_to_test(work_dir, name, folder):
+    checkpoint = (work_dir / 'last_checkpoint').read_text()
+    return [str(toy.ROOT / 'configs' / EXAMPLES[name][0]), checkpoint, '--work-dir', str(folder)]
+
+
+@pytest.mark.parametrize('name', EXAMPLES)
+def test_an_example_tests_to_the_score_of_its_last_validation(trained, tmp_path, name):
+    work_dir, folder, metric = trained(name), tmp_path / 'tested', EXAMPLES[name][2]
+    out = tmp_path / ('pictures' if name == 'mmseg' else 'new/out.pkl')
+    assert main(['test', *arguments_to_test(work_dir, name, folder), '--out', str(out)]) == 0
+    assert last_scalars(folder)[metric] == last_scalars(work_dir)[metric]
+    saved = list(out.glob('*.png')) if name == 'mmseg' else mmengine.load(out)
+    assert len(saved) == VALIDATION_SAMPLES[name]
+    if name == 'mmdet':
+        assert 'gt_instances' not in saved[0]
+
+
+def test_mmdets_own_test_py_runs_and_saves_the_same_predictions(trained, project, tmp_path):
+    arguments = arguments_to_test(trained('mmdet'), 'mmdet', tmp_path / 'tested')
+    # DetTTAModel merges no masks, and the model has had too few steps for a confident box.
+    options = ['--tta', '--cfg-options', 'model.roi_head.mask_head=None']
+    options += ['test_evaluator.metric=bbox', 'model.test_cfg.rcnn.score_thr=0']
+    ours, theirs = str(tmp_path / 'ours.pkl'), str(tmp_path / 'theirs.pkl')
+    assert main(['test', *arguments, '--out', ours, *options]) == 0
+    script = ['-m', 'mmadapt', 'run', 'mmdet::tools/test.py']
+    toy.python(*script, *arguments, '--out', theirs, *options, cwd=project)
+    boxes = [[s['pred_instances']['bboxes'] for s in mmengine.load(out)] for out in (ours, theirs)]
+    assert len(boxes[0][0]) > 0
+    torch.testing.assert_close(*boxes)
+
+
+def test_mmpretrains_default_tta_averages_a_flip_and_survives_an_oom(
+    trained, tmp_path, monkeypatch
+):
+    from mmpretrain.models import ImageClassifier
+
+    command = ['test', *arguments_to_test(trained('mmpretrain'), 'mmpretrain', tmp_path)]
+
+    def scores(*flags):
+        assert main([*command, '--out', str(tmp_path / 'out.pkl'), *flags]) == 0
+        return torch.stack([s['pred_score'] for s in mmengine.load(tmp_path / 'out.pkl')])
+
+    plain, averaged = scores(), scores('--tta')
+    extract = ImageClassifier.extract_feat
+
+    def flipped_and_cramped(self, inputs):
+        if len(inputs) > 3:
+            raise torch.cuda.OutOfMemoryError('CUDA out of memory (simulated)')
+        return extract(self, inputs.flip(-1))
+
+    monkeypatch.setattr(ImageClassifier, 'extract_feat', flipped_and_cramped)
+    assert not torch.equal(plain, averaged)
+    torch.testing.assert_close(averaged, (plain + scores()) / 2)
+    torch.testing.assert_close(averaged, scores('--tta'))
 
 
 def refuses_this_stack():

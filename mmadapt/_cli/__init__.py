@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import mmadapt.compat
-from mmadapt._cli.mistakes import describe_mistake
+from mmadapt._cli.mistakes import describe_mistake, did_you_mean
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +26,23 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{'allow_abbrev': False, **options})
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # argparse leaves these to the outermost parser, which does not know the command's flags.
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            typed, flags = unknown[0].partition('=')[0], list(self._option_string_actions)
+            longer = [flag for flag in flags if flag.startswith(typed)]
+            hint = did_you_mean(longer[0] if len(longer) == 1 else typed, flags)
+            self.error(f'unrecognized arguments: {" ".join(unknown)}.{hint}')
+        return parsed, unknown
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        try:
+            super()._check_value(action, value)
+        except argparse.ArgumentError as error:
+            hint = did_you_mean(str(value), map(str, action.choices or ()))
+            raise argparse.ArgumentError(action, f'{error.message}.{hint}') from None
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f'mmadapt: error: {message} (see `{self.prog} --help`)\n')

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import difflib
+import inspect
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -13,13 +14,21 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.device import get_device
+from mmengine.fileio.handlers import yaml_handler
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 from mmengine.utils import import_modules_from_strings
 
+from mmadapt._cli.mistakes import did_you_mean, is_disk_full
 from mmadapt._cli.options import OptionsAction
+from mmadapt._cli.paths import expand_path, locate_config, toolbox_folder
 from mmadapt._core.errors import AdaptError
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.patch import Patch
+
+_NEEDED_KEYS = {
+    'training': ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'),
+    'test': ('model', 'test_dataloader', 'test_cfg', 'test_evaluator'),
+}
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +54,7 @@ def load_config(args: argparse.Namespace) -> Config:
     ``work_dir`` is always set: from ``--work-dir`` if the command has it, else from the config,
     else from the file's name.
     """
-    path = _locate(args.config)
+    path = locate_config(args.config)
     cfg = _read(path)
     imports_in_file = _imported_modules(cfg)
     # A config that a run dumped names that run's launcher.
@@ -53,58 +62,48 @@ def load_config(args: argparse.Namespace) -> Config:
     for key, value in (args.cfg_options or {}).items():
         _override(cfg, key, value)
     _run_custom_imports(cfg, imports_in_file)
-    cfg.work_dir = (
+    cfg.work_dir = expand_path(
         getattr(args, 'work_dir', None) or cfg.get('work_dir') or f'./work_dirs/{path.stem}'
     )
+    if isinstance(cfg.get('load_from'), str):
+        cfg.load_from = expand_path(cfg.load_from)
     if not isinstance(cfg.get('custom_hooks') or [], (list, tuple)):
         raise AdaptError(
             f'custom_hooks={cfg.custom_hooks!r} is not a list. Write custom_hooks=[dict(type=...)].'
         )
-    if _toolbox(cfg) == 'mmpretrain':
+    if toolbox_of(cfg) == 'mmpretrain':
         _set_mmpretrain_loader_defaults(cfg)
     return cfg
 
 
-def build_runner(cfg: Config) -> Any:
-    """Build the Runner of a training config, or the class that its ``runner_type`` names."""
-    for key in ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'):
+def build_runner(cfg: Config, purpose: str = 'training') -> Any:
+    """Build the Runner for ``'training'`` or a ``'test'``, of the class in ``runner_type``."""
+    for key in _NEEDED_KEYS[purpose]:
         if cfg.get(key) is None:
-            raise AdaptError(f'{cfg.filename} is not a training config: it has no {key}.')
-    if (toolbox := _toolbox(cfg)) in MODULE2PACKAGE:
-        _toolbox_folder(toolbox)
+            raise AdaptError(f'{cfg.filename} is not a {purpose} config: it has no {key}.')
+    if (toolbox := toolbox_of(cfg)) in MODULE2PACKAGE:
+        toolbox_folder(toolbox)
     return RUNNERS.build(cfg) if 'runner_type' in cfg else Runner.from_cfg(cfg)
 
 
-def _locate(name: str) -> Path:
-    toolbox, separator, relative = name.partition('::')
-    if separator:
-        folder = _toolbox_folder(toolbox) / '.mim' / 'configs'
-        path = folder / relative
-        candidates = (str(other.relative_to(folder)) for other in folder.rglob('*.py'))
-    else:
-        path, relative = Path(os.path.expanduser(name)), name
-        candidates = (str(other) for other in path.parent.glob('*.py'))
-    if path.is_file():
-        return path
-    closest = difflib.get_close_matches(relative, list(candidates), n=1, cutoff=0.8)
-    prefix = toolbox + separator if separator else ''
-    hint = f' Did you mean {prefix}{closest[0]}?' if closest else ''
-    raise AdaptError(f'There is no config file {name}.{hint}')
+class _YamlLoader(yaml_handler.Loader):
+    """Reads ``1e-2`` as a number, as YAML 1.2 does. PyYAML needs both a dot and a sign."""
 
 
-def _toolbox_folder(toolbox: str) -> Path:
-    folder = package_folder(toolbox) if toolbox.isidentifier() else None
-    if folder is not None:
-        return Path(folder)
-    if toolbox in MODULE2PACKAGE:
-        raise AdaptError(f'The config needs {MODULE2PACKAGE[toolbox]}, which is not installed.')
-    raise AdaptError(f'{toolbox!r} is not a toolbox. Try mmpretrain, mmdet, mmseg or mmaction.')
+_YamlLoader.add_implicit_resolver(
+    'tag:yaml.org,2002:float',
+    re.compile(r'[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$'),
+    list('-+.0123456789'),
+)
 
 
 def _read(path: Path) -> Config:
     try:
-        return Config.fromfile(str(path), import_custom_modules=False)
+        with Patch(yaml_handler, 'Loader', _YamlLoader):
+            return Config.fromfile(str(path), import_custom_modules=False)
     except Exception as error:
+        if is_disk_full(error):  # mmengine copies each config to the temporary folder.
+            raise
         raise AdaptError(f'Cannot read {path}: {_explain(error, path)}') from error
 
 
@@ -119,6 +118,11 @@ def _explain(error: Exception, path: Path) -> str:
 
 
 def _override(cfg: Config, key: str, value: Any) -> None:
+    # mmengine would add a mistyped section to the config, where nothing reads it.
+    section, sections = key.partition('.')[0], list(inspect.signature(Runner).parameters)
+    is_new = section not in cfg and section not in sections
+    if is_new and (hint := did_you_mean(section, sections, cutoff=0.85)):
+        raise AdaptError(f'--cfg-options sets {key}, but the config has no {section}.{hint}')
     try:
         cfg.merge_from_dict({key: value})
     except (AttributeError, KeyError, TypeError) as error:
@@ -159,7 +163,7 @@ def _run_custom_imports(cfg: Config, imports_in_file: list[str]) -> None:
             ) from error
 
 
-def _toolbox(cfg: Config) -> str:
+def toolbox_of(cfg: Config) -> str:
     if cfg.get('default_scope'):
         return str(cfg.default_scope)
     # A pure-Python config has no scope, and gives its model's class.

@@ -16,20 +16,18 @@ from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.repairs import package_folder
 from mmadapt._memory.meters import meter_for
 
-# Each is really imported, down to the part that tends to break.
-_PACKAGES = {
-    'mmadapt': 'mmadapt',
-    'torch': 'torch',
-    'numpy': 'numpy',
-    'mmengine': 'mmengine.runner',
-    'mmcv': 'mmcv.transforms',
-    'mmpretrain': 'mmpretrain.models',
-    'mmdet': 'mmdet.models',
-    'mmseg': 'mmseg.models',
-    'mmaction': 'mmaction.models',
-    'av': 'av',
-    'decord': 'decord',
-    'matplotlib': 'matplotlib',
+_TOOLBOXES = ('mmpretrain', 'mmdet', 'mmseg', 'mmaction', 'mmpose', 'mmyolo')
+# Each is really imported, down to the parts that a run needs.
+_PACKAGES: dict[str, tuple[str, ...]] = {
+    'mmadapt': (),
+    'torch': (),
+    'numpy': (),
+    'mmengine': ('runner',),
+    'mmcv': ('transforms',),
+    **dict.fromkeys(_TOOLBOXES, ('models', 'datasets', 'engine')),
+    'av': (),
+    'decord': (),
+    'matplotlib': (),
 }
 
 
@@ -41,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the report. The exit status is 1 if an installed package does not import."""
     _print_section('Device', _describe_device())
-    versions = {name: _describe_package(name, part) for name, part in _PACKAGES.items()}
+    versions = {name: _describe_package(name, parts) for name, parts in _PACKAGES.items()}
     if not versions['mmcv'].startswith(('not installed', 'broken')):
         versions['mmcv ops'] = _describe_mmcv_ops()
     _print_section('Versions', {'python': platform.python_version(), **versions})
@@ -53,10 +51,13 @@ def _print_section(title: str, rows: dict[str, str]) -> None:
     print(title, *(f'{name:<12}{value}' for name, value in rows.items()), sep='\n  ', flush=True)
 
 
-def _describe_package(name: str, part: str) -> str:
+def _describe_package(name: str, parts: tuple[str, ...]) -> str:
     if package_folder(name) is None:
         return 'not installed'
-    return _import_failure(part) or str(sys.modules[name].__version__)
+    for module in (name, *(f'{name}.{part}' for part in parts)):
+        if failure := _import_failure(module):
+            return failure
+    return str(sys.modules[name].__version__)
 
 
 def _describe_mmcv_ops() -> str:
@@ -69,7 +70,7 @@ def _import_failure(module: str) -> str | None:
     try:
         importlib.import_module(module)
     except Exception as error:
-        return ' '.join(f'broken: {type(error).__name__}: {error}'.split())
+        return ' '.join(f'broken: {type(error).__name__}: {error} (importing {module})'.split())
     return None
 
 

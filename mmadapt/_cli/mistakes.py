@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
-from mmadapt._core.errors import AdaptError
+import difflib
+import errno
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from mmadapt._core.errors import AdaptError
+from mmadapt._engine.build_errors import unknown_name
+
+# A disk with less than this left counts as full: small writes can fail before it reads 0.
+_FULL_BYTES = 2**20
 _PATH_ERRORS = (
     FileExistsError,
     FileNotFoundError,
@@ -20,15 +32,49 @@ def describe_mistake(error: Exception) -> str | None:
         origin = origin.tb_next
     module = origin.tb_frame.f_globals.get('__name__', '') if origin else ''
 
+    if is_disk_full(error):
+        return _describe_full_disk(error)
     if isinstance(error, _PATH_ERRORS) and error.filename is not None:
         return f'{error.filename}: {error.strerror}'
     if isinstance(error, (AdaptError, *_PATH_ERRORS)):
-        return _one_line(str(error))
-    if isinstance(error, (KeyError, TypeError)) and module == 'mmengine.registry.build_functions':
-        # An unknown type, or arguments that do not match its signature: no constructor has run.
-        cause = str(error.args[0]).partition(' Please check whether')[0]
-        return _one_line(f'The config cannot be built: {cause}')
+        unknown = error.__cause__ and unknown_name(error.__cause__)
+        return _one_line(str(error)) + (did_you_mean(*unknown) if unknown else '')
+    unknown = unknown_name(error)
+    in_registry = module == 'mmengine.registry.build_functions'
+    if unknown or (isinstance(error, (KeyError, TypeError)) and in_registry):
+        # An unknown type, or arguments that do not match its signature.
+        cause = re.split(r' Please check whether| Did you mean', str(error.args[0]))[0].rstrip('.')
+        hint = did_you_mean(*unknown) if unknown else ''
+        return _one_line(f'The config cannot be built: {cause}.{hint}')
     return None
+
+
+def did_you_mean(typed: str, known: Iterable[str], cutoff: float = 0.75) -> str:
+    """A sentence to append, if a known name is close. A mapping gives how to show each name."""
+    shown = known if isinstance(known, Mapping) else {name: name for name in known}
+    names = {name.lower(): name for name in shown}
+    closest = difflib.get_close_matches(typed.lower(), names, n=1, cutoff=cutoff)
+    return f' Did you mean {shown[names[closest[0]]]}?' if closest else ''
+
+
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _describe_full_disk(error: Any) -> str:
+    """A failed write seldom names its file, so look at the folder that people overlook."""
+    folder, file = tempfile.gettempdir(), str(error.filename or '')
+    remedy = 'Free some space there, or set TMPDIR to another folder.'
+    if file.startswith(os.path.join(folder, '')):
+        return f'{file}: {error.strerror}. {remedy}'
+    if file:
+        return f'{file}: {error.strerror}.'
+    if shutil.disk_usage(folder).free < _FULL_BYTES:
+        return f'{error.strerror}: the temporary folder {folder} is full. {remedy}'
+    return (
+        f'{error.strerror}. Check the work directory, /dev/shm, and the temporary folder {folder}, '
+        'which TMPDIR sets.'
+    )
 
 
 def _one_line(message: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,14 @@ from mmengine.runner import Runner
 
 from mmadapt._cli.batch_size import batch_size_hooks
 from mmadapt._cli.config import add_config_arguments, load_config
+from mmadapt._cli.paths import expand_path
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.recipe import type_name
 from mmadapt._core.sizes import is_unset
-from mmadapt._engine.lr_trace import is_epoch_based, scheduler_cfgs, trace_lrs
+from mmadapt._engine.lr_hooks import HookCannotRunError, follow_hooks, lr_hook_specs
+from mmadapt._engine.lr_trace import Follow, is_epoch_based, scheduler_cfgs, trace_lrs
+
+_NOT_DRAWN = 'The real LR may differ from the drawn one:'
 
 
 def add_parser(subparsers: Any) -> None:
@@ -36,13 +42,14 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out = Path(args.out).expanduser()
+    out = Path(expand_path(args.out))
     figure = _blank_figure(out)
     cfg = load_config(args)
     by_epoch = is_epoch_based(cfg)
     needs_length = by_epoch or any(s.get('convert_to_iter_based') for s in scheduler_cfgs(cfg))
-    epoch_length = args.epoch_length or (_count_batches(cfg) if needs_length else 1)
-    curves = _trace(cfg, epoch_length)
+    known_length = args.epoch_length or (_count_batches(cfg) if needs_length else None)
+    epoch_length = known_length or 1
+    curves, hook_notes = _trace_with_hooks(cfg, known_length)
 
     axes = figure.subplots()
     for name, lrs in curves.items():
@@ -60,12 +67,14 @@ def run(args: argparse.Namespace) -> None:
         xlim=(0, steps[-1]),
         ylim=(0, None),
     )
+    if any(note.startswith(_NOT_DRAWN) for note in hook_notes):
+        axes.set_title(f'{axes.get_title()}\n(without the hooks that may set the LR)')
     axes.grid(alpha=0.3)
     if len(curves) > 1:
         axes.legend()
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, format=_format(out), dpi=110)
-    print(f'Wrote {out}', *_caveats(cfg), sep='\n')
+    print(f'Wrote {out}', *hook_notes, *_caveats(cfg), sep='\n')
 
 
 def _iterations(text: str) -> int:
@@ -111,9 +120,30 @@ def _count_batches(cfg: Config) -> int:
     return batches
 
 
-def _trace(cfg: Config, epoch_length: int) -> dict[str, np.ndarray]:
+def _trace_with_hooks(cfg: Config, length: int | None) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The curves, and what there is to say about hooks that may set the LR."""
+    curves = _trace(cfg, length or 1)
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
+        specs = lr_hook_specs(cfg)
+        if specs is None:
+            return curves, []
+        names = ', '.join(name for name in map(type_name, specs) if name != 'ParamSchedulerHook')
+        try:
+            if len(curves) > 1 and names:
+                raise HookCannotRunError('the config has several optimizers')
+            curves = _trace(cfg, length or 1, partial(follow_hooks, specs, length))
+        except HookCannotRunError as error:
+            remedy = ' If it needs the length of an epoch, give --epoch-length.' * (length is None)
+            problem = f'{names} may set the LR, and cannot run outside a real run ({error}).'
+            return curves, [f'{_NOT_DRAWN} {problem}{remedy}']
+    if not names:
+        return curves, ['The config has no ParamSchedulerHook, so its schedulers never step.']
+    return curves, [f'Drawn with {names}, run on one parameter group and without validation.']
+
+
+def _trace(cfg: Config, epoch_length: int, follow: Follow | None = None) -> dict[str, np.ndarray]:
     try:
-        traces = trace_lrs(cfg, epoch_length)
+        traces = trace_lrs(cfg, epoch_length, follow=follow)
         curves = {name: np.fromiter(trace, dtype=float) for name, trace in traces.items()}
     except (ArithmeticError, AssertionError, TypeError, ValueError) as error:
         # Stock schedulers reject their options with any of these.

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import Any
 
-import torch
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.dist import is_distributed
 from mmengine.runner import find_latest_checkpoint
 
 from mmadapt._cli.batch_size import add_batch_size_arguments, apply_batch_size_arguments
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
+from mmadapt._cli.launcher import (
+    add_launcher_arguments,
+    apply_launcher_arguments,
+    close_process_group,
+)
+from mmadapt._cli.paths import expand_path
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import type_name
-
-_LAUNCHER_VARIABLES = {
-    'pytorch': ('RANK', 'tools/dist_train.sh or torchrun'),
-    'slurm': ('SLURM_PROCID', 'srun'),
-    'mpi': ('OMPI_COMM_WORLD_LOCAL_RANK', 'mpirun'),
-}
+from mmadapt._engine.lr_trace import scheduler_cfgs
 
 
 def add_parser(subparsers: Any) -> None:
@@ -43,33 +41,23 @@ def add_parser(subparsers: Any) -> None:
         action='store_true',
         help="scale the LR linearly from the config's auto_scale_lr.base_batch_size",
     )
-    parser.add_argument(
-        '--launcher', choices=['none', *_LAUNCHER_VARIABLES], help='what started the ranks'
-    )
-    parser.add_argument(
-        '--local-rank',
-        '--local_rank',
-        type=int,
-        default=0,
-        metavar='N',
-        help='set by torch.distributed.launch',
-    )
+    parser.add_argument('--no-validate', action='store_true', help='train without validating')
+    add_launcher_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     build_runner(configure(args)).train()
-    if is_distributed():
-        # Left to the interpreter's exit, the group's threads can abort a run that has succeeded.
-        torch.distributed.destroy_process_group()
+    close_process_group()
 
 
 def configure(args: argparse.Namespace) -> Config:
     """Load the config and apply the flags, which win over ``--cfg-options``."""
     cfg = load_config(args)
-    _set_launcher(cfg, args.launcher or cfg.launcher)
+    apply_launcher_arguments(cfg, args)
     apply_batch_size_arguments(cfg, args)
+    if args.no_validate:
+        _disable_validation(cfg)
     if args.amp:
         _enable_amp(cfg)
     if args.auto_scale_lr:
@@ -79,14 +67,10 @@ def configure(args: argparse.Namespace) -> Config:
     return cfg
 
 
-def _set_launcher(cfg: Config, launcher: str) -> None:
-    if launcher in _LAUNCHER_VARIABLES:
-        variable, starter = _LAUNCHER_VARIABLES[launcher]
-        if variable not in os.environ:
-            raise AdaptError(
-                f'--launcher {launcher} needs {variable} to be set. Start it through {starter}.'
-            )
-    cfg.launcher = launcher
+def _disable_validation(cfg: Config) -> None:
+    if any('ReduceOnPlateau' in type_name(each) for each in scheduler_cfgs(cfg)):
+        raise AdaptError('With --no-validate, ReduceOnPlateau would never act. Drop one of them.')
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
 
 
 def _enable_amp(cfg: Config) -> None:
@@ -115,7 +99,7 @@ def _enable_auto_scale_lr(cfg: Config) -> None:
 
 def _resume(cfg: Config, checkpoint: str) -> None:
     if checkpoint != 'auto':
-        cfg.resume, cfg.load_from = True, checkpoint
+        cfg.resume, cfg.load_from = True, expand_path(checkpoint)
     elif not cfg.get('load_from') or find_latest_checkpoint(cfg.work_dir):
         # Otherwise this is the run's first start, which needs the weights in load_from.
         cfg.resume, cfg.load_from = True, None

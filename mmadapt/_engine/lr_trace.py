@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,21 +14,24 @@ from mmadapt._core.errors import AdaptError
 
 # The name of the optimizer in a config that has only one.
 ONLY_OPTIMIZER = 'lr'
+# From an optimizer, its schedulers, the epochs and the iterations in each, to the LRs.
+Follow = Callable[[Any, list[Any], int, int], Iterator[float]]
 
 
 def trace_lrs(
-    cfg: Mapping[str, Any], epoch_length: int, *, world_size: int = 1
+    cfg: Mapping[str, Any], epoch_length: int, *, world_size: int = 1, follow: Follow | None = None
 ) -> dict[str, Iterator[float]]:
     """For each optimizer, a generator of the base LR that each iteration trains with.
 
-    Schedulers are built at once and stepped as the Runner steps them. ``paramwise_cfg`` and hooks
-    that set the LR are left out, and a scheduler that waits for validation metrics never acts.
+    Schedulers are built at once and stepped as the Runner steps them. ``paramwise_cfg`` is left
+    out, and a scheduler that waits for validation metrics never acts.
 
     Args:
         cfg: A config, or a plain dict with ``train_cfg``, ``optim_wrapper`` and, optionally,
             ``param_scheduler``, ``default_scope``, ``auto_scale_lr`` and ``train_dataloader``.
         epoch_length: The length of the training loader.
         world_size: The number of ranks, which only ``auto_scale_lr`` depends on.
+        follow: Takes the place of ``ParamSchedulerHook``, where other hooks set the LR.
     """
     epochs, iterations = run_shape(cfg, epoch_length)
     traces = {}
@@ -48,7 +51,7 @@ def trace_lrs(
                 schedulers.append(
                     PARAM_SCHEDULERS.build(copy.deepcopy(scheduler_cfg), default_args=defaults)
                 )
-            traces[name] = _follow(optimizer, schedulers, epochs, iterations)
+            traces[name] = (follow or _follow)(optimizer, schedulers, epochs, iterations)
     return traces
 
 

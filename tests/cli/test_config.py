@@ -117,3 +117,25 @@ def test_a_broken_config_file_is_explained(project, refusal, content, cause):
     line = refusal('train', 'broken.py')
     assert 'broken.py' in line
     assert cause in line
+
+
+@pytest.mark.parametrize('typed', ['~/run', '$HOME/run', '${HOME}/run'])
+def test_paths_are_expanded_wherever_they_are_given(project, monkeypatch, typed):
+    monkeypatch.setenv('HOME', str(project))
+    cfg = load('toy.py', '--cfg-options', f'work_dir={typed}', f'load_from={typed}')
+    assert cfg.work_dir == cfg.load_from == f'{project}/run'
+    assert load(typed.replace('run', 'toy.py'), '--work-dir', typed).work_dir == f'{project}/run'
+
+
+def test_an_unset_variable_is_refused_unless_the_path_exists(project, monkeypatch, refusal):
+    monkeypatch.delenv('SCRATCH', raising=False)
+    assert '$SCRATCH, which is not set' in refusal('train', 'toy.py', '--work-dir', '$SCRATCH/run')
+    (project / '$SCRATCH/run').mkdir(parents=True)
+    assert load('toy.py', '--work-dir', '$SCRATCH/run').work_dir == '$SCRATCH/run'
+
+
+@pytest.mark.parametrize('config', ['base.yaml', 'child.py'])
+def test_yaml_reads_an_exponent_as_a_number_and_quoted_text_as_text(project, config):
+    (project / 'base.yaml').write_text("a: [1e-2, 1E3, -2.5e3, 1.0e-2, 10, '1e-2', 1e-2x]\n")
+    (project / 'child.py').write_text("_base_ = 'base.yaml'")
+    assert repr(load(config).a) == repr([0.01, 1000.0, -2500.0, 0.01, 10, '1e-2', '1e-2x'])

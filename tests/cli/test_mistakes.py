@@ -1,5 +1,11 @@
+import errno
+import os
+import shutil
+import tempfile
+from types import SimpleNamespace
+
 import pytest
-from mmengine.hooks import Hook
+from mmengine.hooks import Hook, LoggerHook
 
 from mmadapt._cli import main
 from mmadapt._core.errors import AdaptError
@@ -113,3 +119,56 @@ def test_the_traceback_of_a_mistake_can_be_asked_for(monkeypatch):
     monkeypatch.setenv('MMADAPT_TRACEBACK', '1')
     with pytest.raises(AdaptError):
         main(failing('mistake'))
+
+
+class Forwarding(LoggerHook):
+    def __init__(self, colour=None, **options):
+        super().__init__(**options)
+
+
+@pytest.mark.parametrize(
+    ('typed', 'meant'),
+    [
+        ('--workdir w', '--work-dir'),
+        ('--work w', '--work-dir'),
+        ('--work_dir=w', '--work-dir'),
+        ('--no-valdiate', '--no-validate'),
+        ('--launcher pytroch', 'pytorch'),
+        ('--cfg-options custom_hooks.0.type=mmadapt.AutoBatchsizeHok', 'mmadapt.AutoBatchSizeHook'),
+        ('--cfg-options custom_hooks.0.type=OomRecoveryHook', 'mmadapt.OOMRecoveryHook'),
+        ('--cfg-options custom_hooks.0.type=EmaHook', 'EMAHook'),
+        ('--cfg-options custom_hooks=[dict(type=OOMRecoveryHook,memory_limt=1)]', 'memory_limit'),
+        (f'--cfg-options custom_hooks=[dict(type={__name__}.Forwarding,intervl=1)]', 'interval'),
+        ('--cfg-options train_cfg.val_intervall=2', 'val_interval'),
+        ('--cfg-options train_dataloader.num_worker=0', 'num_workers'),
+        ('--cfg-options train_dataloder.batch_size=2', 'train_dataloader'),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(refusal, typed, meant):
+    assert f'Did you mean {meant}?' in refusal('train', 'toy.py', *typed.split())
+
+
+def test_a_mistyped_command_gets_a_suggestion(refusal):
+    assert 'Did you mean train?' in refusal('trian', 'toy.py')
+
+
+@pytest.mark.parametrize('typed', ['--zebra', '--cfg-options custom_hooks.0.type=Zebra'])
+def test_nothing_is_suggested_for_a_name_that_is_close_to_none(refusal, typed):
+    assert 'Did you mean' not in refusal('train', 'toy.py', *typed.split())
+
+
+@pytest.mark.parametrize('free', [0, 2**30], ids=['full', 'freed by the clean-up'])
+@pytest.mark.parametrize(
+    'writer', ['mmengine.Config._substitute_predefined_vars', f'{toy.__name__}.Witness.after_train']
+)
+def test_a_full_temporary_folder_is_named(refusal, monkeypatch, writer, free):
+    # The full disk is simulated. Like a real failed write, the error names no file.
+    def write(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(writer, write)
+    monkeypatch.setattr(shutil, 'disk_usage', lambda path: SimpleNamespace(free=free))
+    line = refusal('train', 'toy.py')
+    assert f'temporary folder {tempfile.gettempdir()}' in line
+    assert 'TMPDIR' in line
+    assert ('is full' in line) == (free == 0)

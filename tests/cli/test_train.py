@@ -1,6 +1,5 @@
 import os
 import runpy
-import socket
 import sys
 
 import pytest
@@ -136,14 +135,11 @@ def test_each_script_is_the_same_command(monkeypatch, command):
 
 
 def test_dist_train_runs_two_cpu_ranks_in_step():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        port = probe.getsockname()[1]
     output = toy.run(
         *[toy.ROOT / 'tools/dist_train.sh', 'toy.py', 2, '--work-dir', 'two ranks'],
         *['--cfg-options', 'sync_bn=torch'],
         PYTHON=sys.executable,
-        PORT=str(port),
+        PORT=str(toy.free_port()),
         CUDA_VISIBLE_DEVICES='',
         GLOO_SOCKET_IFNAME='lo',
     )
@@ -152,3 +148,18 @@ def test_dist_train_runs_two_cpu_ranks_in_step():
     assert (len(first['batches']), len(points)) == (8, 64)
     assert first['weights'] == second['weights']
     assert 'becomes a plain BatchNorm' in output
+
+
+def test_no_validate_never_builds_the_validation():
+    broken = [f'val_{part}.type=Absent' for part in ('cfg', 'evaluator', 'dataloader.dataset')]
+    assert train('--no-validate', '--cfg-options', *broken) == train(work_dir='plain')
+
+
+def test_no_validate_is_refused_when_the_schedule_needs_validation(refusal):
+    option = 'param_scheduler.type=ReduceOnPlateauLR'
+    assert 'never act' in refusal('train', 'toy.py', '--no-validate', '--cfg-options', option)
+
+
+def test_resume_expands_its_path(monkeypatch):
+    monkeypatch.setenv('HOME', '/home/me')
+    assert configured('--resume=~/a.pth').load_from == '/home/me/a.pth'

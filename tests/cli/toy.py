@@ -1,6 +1,7 @@
 """A training run that takes milliseconds, and a way to start real processes."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +64,12 @@ class Witness(Hook):
 
 def witnessed(work_dir, rank=0):
     return torch.load(Path(work_dir) / f'rank{rank}.pt')
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
 
 
 def run(*command, cwd=None, path=(ROOT,), **variables):

@@ -6,9 +6,11 @@ import mmengine.dist.utils
 import pytest
 from mmengine.dataset import BaseDataset, ConcatDataset, InfiniteSampler, RepeatDataset
 from mmengine.hooks import Hook
-from mmengine.runner import Runner
+from mmengine.registry import build_from_cfg
+from mmengine.runner import IterBasedTrainLoop, Runner
 from mmengine.runner.runner import _SlicedDataset
 
+from mmadapt._engine.fast_resume import advances_on_resume
 from tests.batch.toys import epoch_recipe, iteration_recipe
 
 
@@ -105,3 +107,12 @@ def test_the_wrappers_tell_where_a_sample_comes_from():
 
 def test_the_launcher_looks_its_starter_up_when_it_runs():
     assert '_init_dist_pytorch' in mmengine.dist.utils.init_dist.__code__.co_names
+
+
+def test_the_iteration_based_loop_passes_over_trained_batches(trained):
+    assert advances_on_resume(IterBasedTrainLoop)
+    assert trained.train_loop.dataloader_iterator._epoch == 0
+
+
+def test_a_failed_build_leaves_its_names_in_its_frame():
+    assert {'registry', 'args', 'obj_type', 'obj_cls'} <= set(build_from_cfg.__code__.co_varnames)

@@ -1,4 +1,5 @@
 import pytest
+from mmengine.hooks import Hook, ParamSchedulerHook
 from PIL import Image
 
 from mmadapt._cli import main
@@ -69,3 +70,51 @@ def test_a_mistake_gets_one_line(plot, cfg, tmp_path, option, out, message):
     assert message in text
     assert len(text.splitlines()) == 1
     assert not (tmp_path / out).exists()
+
+
+class SetsTheLr(ParamSchedulerHook):
+    """Takes the schedulers' place, as mmyolo's hooks do."""
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        for group in runner.optim_wrapper.optimizer.param_groups:
+            group['lr'] = (runner.iter + 1) / len(runner.train_dataloader)
+
+
+class HalvesLate(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == runner.max_epochs - 1:
+            runner.optim_wrapper.param_groups[0]['lr'] /= 2
+
+
+class FollowsTheLoss(Hook):
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        runner.optim_wrapper.param_groups[0]['lr'] = outputs['loss']
+
+
+def test_a_hook_in_the_place_of_the_schedulers_is_drawn(plot, cfg):
+    cfg.default_hooks = dict(param_scheduler=dict(type=f'{__name__}.SetsTheLr'))
+    _, text = plot(cfg)
+    assert 'first 0.2, highest 8, last 8, over 40 iterations' in text
+    assert 'Drawn with SetsTheLr' in text
+
+
+def test_a_hook_beside_the_schedulers_is_drawn(plot, cfg):
+    cfg.param_scheduler = dict(type='MultiStepLR', milestones=[2], gamma=0.1)
+    cfg.custom_hooks = [dict(type=f'{__name__}.HalvesLate'), dict(type='EMAHook')]
+    assert 'first 0.1, highest 0.1, last 0.005,' in plot(cfg)[1]
+
+
+@pytest.mark.parametrize('hook', [f'{__name__}.FollowsTheLoss', 'NotInstalledHook'])
+def test_a_hook_that_cannot_be_drawn_is_named_and_the_picture_says_so(plot, cfg, tmp_path, hook):
+    cfg.custom_hooks = [dict(type=hook)]
+    status, text = plot(cfg, out='lr.svg')
+    assert status == 0
+    assert f'may differ from the drawn one: {hook.rpartition(".")[2]} may set the LR' in text
+    assert 'without the hooks' in (tmp_path / 'lr.svg').read_text()
+
+
+def test_schedulers_that_no_hook_steps_stand_still(plot, cfg):
+    cfg.default_hooks = dict(param_scheduler=None)
+    _, text = plot(cfg)
+    assert 'first 0, highest 0, last 0,' in text
+    assert 'never step' in text
