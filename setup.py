@@ -20,7 +20,7 @@ setup(
     long_description=(ROOT / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',
     license='Apache-2.0',
-    python_requires='>=3.9',
+    python_requires='>=3.10',
     packages=find_packages(include=['mmadapt', 'mmadapt.*']),
     package_data={'mmadapt': ['py.typed', '.mim/tools/*']},
     extras_require={
