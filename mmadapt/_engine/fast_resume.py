@@ -57,7 +57,7 @@ def _restore_sampler_seed(runner: Runner) -> None:
     if 'seed' in sampler_spec or runner._randomness_cfg.get('diff_rank_seed'):
         return  # The sampler's seed is not the run's.
     if getattr(index_sampler(loader), 'seed', runner.seed) != runner.seed:
-        install_train_loader(runner, rebuild_loader(runner, spec, loader))  # type: ignore[arg-type]
+        install_train_loader(runner, rebuild_loader(runner, spec, loader))
 
 
 class _Skipping:

@@ -39,7 +39,7 @@ def lr_hook_specs(cfg: Mapping[str, Any]) -> list[Any] | None:
 def _class_of(spec: Mapping[str, Any]) -> Any:
     try:
         return resolve('hook', spec)
-    except (AssertionError, ImportError, RuntimeError):
+    except Exception:
         return None  # Its toolbox does not import here.
 
 
