@@ -28,7 +28,7 @@ __all__ = ['APPLIED']
 def _accept_mmcv() -> bool:
     """mmdet, mmseg and mmaction assert ``mmcv < 2.2.0`` at import, and mmyolo ``mmcv < 2.1.0``.
 
-    They train on both. Can go when each has a release with a higher bound.
+    Can go when each has a release with a higher bound.
     """
     toolboxes = import_repairs.toolboxes_that_refuse_mmcv()
     for toolbox in toolboxes:

@@ -21,7 +21,7 @@ _COLOR_JITTER_MODULE = 'mmaction.datasets.transforms.processing'
 
 
 def toolboxes_that_refuse_mmcv() -> list[str]:
-    """The installed toolboxes whose bound shuts out an mmcv that they are known to run on."""
+    """The installed toolboxes whose bound shuts out an mmcv that has been tried with them."""
     folder = package_folder('mmcv')
     # Reading mmcv/version.py alone spares everyone the import of mmcv and OpenCV.
     spec = importlib.machinery.PathFinder.find_spec('version', [folder]) if folder else None
