@@ -36,6 +36,7 @@ bench: env
 	$(RUN) python tools/audit_recipes.py
 	$(RUN) python tools/audit_recipe_batches.py
 	$(RUN) python tools/benchmarks/recovery_overhead.py
+	$(RUN) python tools/benchmarks/resume.py
 	$(RUN) python tools/benchmarks/video/speed.py
 	$(RUN) python tools/benchmarks/video/scale.py
 	$(RUN) python tools/make_demo_data.py

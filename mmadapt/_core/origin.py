@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,13 +40,20 @@ class Settings:
         )
         specs = [spec for _, spec in nested_dicts(wrapper)]
         return cls(
-            lrs=tuple(spec['lr'] for spec in specs if 'lr' in spec),
+            lrs=tuple(_as_number(spec['lr']) for spec in specs if 'lr' in spec),
             batch_size=_whole(loader_batch_size(loader)) if loader else None,
             accumulation=max(spec.get('accumulative_counts', 1) for spec in specs),
             base_batch_size=_whole(rule.get('base_batch_size')),
             scales_lr=bool(rule.get('enable')),
             max_iters=loop.get('max_iters'),
         )
+
+
+def _as_number(lr: Any) -> Any:
+    """PyYAML reads ``1e-2`` as text, and the command line as a number."""
+    with suppress(TypeError, ValueError):
+        return float(lr)
+    return lr
 
 
 def _whole(value: Any) -> int | None:

@@ -8,7 +8,8 @@ still double it when it ends. Schedulers cannot see each other, so the value car
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 

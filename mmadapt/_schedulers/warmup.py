@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from mmengine.logging import print_log
 from mmengine.registry import PARAM_SCHEDULERS

@@ -31,7 +31,9 @@ SIGNATURES = {
 }
 FLAGS = {
     'train': '--auto-adapt-batch-size --cfg-options --work-dir --resume --amp --auto-scale-lr '
-    '--launcher --local-rank --local_rank --base-batch-size --memory-limit',
+    '--launcher --local-rank --local_rank --base-batch-size --memory-limit --no-validate',
+    'test': '--cfg-options --work-dir --out --tta --launcher --local-rank --local_rank',
+    'run': '',
     'probe': '--json --work-dir --cfg-options --auto-adapt-batch-size --base-batch-size '
     '--memory-limit',
     'plot-lr': '--out --epoch-length --cfg-options',

@@ -108,6 +108,12 @@ def test_options_count_as_the_last_file(tmp_path):
     assert shape(find(path, {'train_dataloader.batch_size': 1})) == (8, 2, 1)
 
 
+def test_an_lr_that_yaml_leaves_as_text_is_not_a_retuned_one(tmp_path):
+    text = 'optim_wrapper: {optimizer: {lr: 1e-2}}\r\ntrain_dataloader: {batch_size: 2}\r\n'
+    path = write(tmp_path, text, 'net_8XB2.yaml')
+    assert shape(find(path, {'optim_wrapper.optimizer.lr': 0.01})) == (8, 2, 1)
+
+
 def test_a_clone_is_known_by_its_model_index(tmp_path):
     (tmp_path / 'net').mkdir()
     write(tmp_path, FASTER, 'base.py')
