@@ -28,10 +28,22 @@ from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy
 
 
-def recipe_batch_of(run: RunnerView, base_batch_size: int | None) -> RecipeBatch:
-    """What the run's recipe was tuned for, alike on every rank."""
-    path = run.runner.cfg.filename
-    file = read_inheritance(path) if path and os.path.isfile(path) else None
+def recipe_batch_of(
+    run: RunnerView, base_batch_size: int | None, *, required: bool = False
+) -> RecipeBatch:
+    """What the run's recipe was tuned for, alike on every rank.
+
+    Unless the answer is ``required``, files that no longer load are left out of it.
+    """
+    path, file = run.runner.cfg.filename, None
+    try:
+        file = read_inheritance(path) if path and os.path.isfile(path) else None
+    except Exception as error:
+        if required and base_batch_size is None:
+            raise AdaptError(
+                f'{path} cannot be read again to find what it was tuned for ({error!r}). Set '
+                'base_batch_size.'
+            ) from error
     found = find_recipe_batch(run.recipe, file, get_world_size(), base_batch_size)
     return all_gather_object(found)[0]
 
@@ -87,7 +99,7 @@ def choose_plan(
 
 
 def _new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
-    batch = recipe_batch_of(run, options.base_batch_size)
+    batch = recipe_batch_of(run, options.base_batch_size, required=True)
     if options.mode == 'exact':
         return batch, Target(batch.devices, batch.batch_size)
     samples = None

@@ -164,7 +164,7 @@ def find_recipe_batch(
         return _on_users_clock(found, holding[0].tuned, now)
     note = ''
     if clues and (retuned := clues[0].voided_by()):
-        place = os.path.basename(retuned.path) or 'the command line'
+        place = os.path.basename(retuned.path) or 'an option or a script'
         note = f'{clues[0].source} says {clues[0].total}, but {place} sets another LR'
     return RecipeBatch(world_size, now.batch_size or 1, now.accumulation, note=note)
 

@@ -103,7 +103,7 @@ def test_a_retuned_lr_voids_the_clues(tmp_path, retuning):
 
 def test_options_count_as_the_last_file(tmp_path):
     path, lr = write(tmp_path, FASTER), {'optim_wrapper.optimizer.lr': 0.001}
-    assert 'the command line sets another LR' in find(path, lr).note
+    assert 'an option or a script sets another LR' in find(path, lr).note
     assert shape(find(path, {**lr, 'auto_scale_lr.base_batch_size': 4})) == (2, 2, 1)
     assert shape(find(path, {'train_dataloader.batch_size': 1})) == (8, 2, 1)
 

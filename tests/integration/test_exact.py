@@ -1,14 +1,16 @@
 """The same-result rule, against stock runs of upstream recipes. See four_ranks.py."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from mmengine.hooks import Hook
 
 from mmadapt._core.errors import AdaptError
-from tests.batch.toys import Run, with_hook
+from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import four_ranks, recipes
 
 
@@ -66,3 +68,47 @@ def test_sync_bn_with_a_loss_that_each_device_normalises_cannot_be_exact(digits,
     cfg.model.backbone.update(norm_cfg=dict(type='SyncBN'), norm_eval=False)
     with pytest.raises(AdaptError, match='each device normalises its own loss'):
         Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)
+
+
+class OutOfMemory(Hook):
+    """Simulated: the head's second call in each iteration fails, and so does its sixth."""
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        calls = itertools.count(1)
+
+        def fail(*_):
+            if (call := next(calls)) == 6:
+                handle.remove()
+            if call in (2, 6):
+                raise torch.cuda.OutOfMemoryError('simulated')
+
+        handle = runner.model.bbox_head.register_forward_hook(fail)
+
+
+def test_an_oom_in_either_pass_over_the_pieces_changes_nothing(digits, tmp_path):
+    cfg = with_hook(four_ranks.fcos(digits), mode='exact', base_batch_size=8)
+    calm = Run(cfg, tmp_path / 'calm')
+    assert calm.record['plan']['shared_normalizers']
+    cfg = calm.adapted_config
+    cfg.custom_hooks.append(dict(type=f'{__name__}.OutOfMemory'))
+    disturbed = Run(cfg, tmp_path / 'disturbed')
+    assert 'recovered from 12' in disturbed.log
+    assert_same_run(disturbed, calm)
+
+
+def test_yolox_keeps_its_hooks_and_the_same_run_rule(digits, tmp_path):
+    run = Run(with_hook(recipes.yolox(digits), mode='exact', base_batch_size=8), tmp_path / 'hook')
+    assert run.trace.sizes == [8] * 6
+    assert run.record['plan']['shared_normalizers']
+    assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
+
+
+def test_the_frame_cache_serves_the_pieces(digits, tmp_path):
+    cfg = with_hook(four_ranks.tsn(digits), mode='exact', base_batch_size=8)
+    cfg.train_dataloader.dataset.indices = 14  # The recipe's four devices pad this to 16.
+    plain = Run(cfg, tmp_path / 'plain')
+    cache = dict(type='mmadapt.FrameCacheHook', cache_dir=str(tmp_path), max_size='10MiB')
+    cfg.custom_hooks.append(cache)
+    cached = Run(cfg, tmp_path / 'cached')
+    assert 'Frame cache, epoch 2: hit rate 87.5%' in cached.log
+    assert_same_run(cached, plain)
