@@ -39,6 +39,10 @@ from tools.audit_recipes import config_files, trace
 
 CASES = [(mode, devices) for mode in ('auto', 'exact') for devices in (1, 2, 8)]
 EPOCH_LENGTH = 20
+SCHEDULE_KEYS = (
+    *('train_dataloader', 'train_cfg', 'optim_wrapper'),
+    *('param_scheduler', 'auto_scale_lr', 'default_scope'),
+)
 Verdicts = dict[tuple[str, int], tuple[str, str]]
 
 
@@ -58,6 +62,8 @@ def audit(path: Path) -> tuple[RecipeBatch | None, Verdicts]:
     batch = find_recipe_batch(recipe, read_inheritance(str(path)), 1)
     if not batch.source:
         return batch, dict.fromkeys(CASES, ('stated', 'no clue, so the configured batch is used'))
+    # At k = 1 the other parts stay as they are, and walking them is most of the work.
+    cfg = Config({key: cfg[key] for key in SCHEDULE_KEYS if key in cfg})
     with DefaultScope.overwrite_default_scope(recipe.get('default_scope')):
         return batch, {case: judge(cfg, recipe, batch, *case) for case in CASES}
 
