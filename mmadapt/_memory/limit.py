@@ -26,7 +26,6 @@ if sys.platform == 'linux':
 # refused these aborts the process, so the kernel's limit must leave room for them.
 _SLACK_BYTES = 128 * 2**20
 _SLACK_BYTES_PER_THREAD = 48 * 2**20
-_UNTRIMMED_BYTES = 16 * 2**20
 
 
 @contextmanager
@@ -125,7 +124,7 @@ def _lift_host_guards() -> None:
 
 
 @functools.cache
-def _c_library() -> ctypes.CDLL:
+def c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
@@ -137,26 +136,8 @@ def release_cached_memory(device: torch.device) -> None:
 
 def trim_heap() -> None:
     """Give the memory that glibc has freed back to the kernel."""
-    if sys.platform == 'linux' and hasattr(_c_library(), 'malloc_trim'):
-        _c_library().malloc_trim(0)
-
-
-class HeapTrimmer:
-    """Makes the tensors that a CPU step frees count as free.
-
-    Small objects settle in the holes that they leave, so glibc grows its heap for the next tensor,
-    and a step that holds a quarter of its activations would stay nearly as large as a plain one.
-    Trimmed pages must be faulted in again, so this trims only when the peak is about to rise.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._is_needed = device.type == 'cpu' and sys.platform == 'linux'
-        self._allowed_bytes = 0
-
-    def check(self) -> None:
-        if self._is_needed and host.resident_bytes() > self._allowed_bytes:
-            trim_heap()
-            self._allowed_bytes = max(self._allowed_bytes, host.resident_bytes() + _UNTRIMMED_BYTES)
+    if sys.platform == 'linux' and hasattr(c_library(), 'malloc_trim'):
+        c_library().malloc_trim(0)
 
 
 if sys.platform == 'linux':

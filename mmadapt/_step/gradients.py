@@ -30,6 +30,7 @@ class GradientProgress:
     def __init__(self, ddp: Any = None) -> None:
         self.delivered: Counter[nn.Parameter] = Counter()
         self._ddp = ddp
+        self._was_bypassed = False
         self._parameters: list[Any] = []
         self._gradients: list[Any] = []
         self._versions: list[int | None] = []
@@ -67,7 +68,7 @@ class GradientProgress:
 
     def restore(self) -> None:
         """After a failure: take back the gradients that are new, and note those that must stay."""
-        self.check_untouched(self.delivered)
+        self._was_bypassed |= self._reached_any(self.delivered)
         additions = self._additions()
         for parameter, gradient in zip(self._parameters, self._gradients):
             if self._ddp is None and parameter.grad is not gradient:
@@ -79,17 +80,23 @@ class GradientProgress:
 
     def check_untouched(self, replaced: Iterable[nn.Parameter]) -> None:
         """Raise if a gradient has reached a parameter for which there was a stand-in."""
-        additions = self._additions()
-        if any(additions[each] != self._forwarded[each] for each in replaced):
+        if self._was_bypassed or self._reached_any(replaced):
             raise CannotRecoverError(
                 'the model reaches its parameters past the modules that own them'
             )
 
+    def _reached_any(self, replaced: Iterable[nn.Parameter]) -> bool:
+        additions = self._additions()
+        return any(additions[each] != self._forwarded[each] for each in replaced)
+
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Views of one bucket share a version, so additions to those are counted with hooks."""
+        """Under DDP: count with hooks where versions mislead.
+
+        The views of a bucket share one version, and DDP advances it when it writes the average.
+        """
         with ExitStack() as stack:
-            if self._ddp is not None and self._ddp.gradient_as_bucket_view and self.had_gradients():
+            if self.delivered or (self._ddp.gradient_as_bucket_view and self.had_gradients()):
                 counted = self._counted = Counter()
                 for each in {p for p in self._parameters if p.requires_grad}:
                     hook = each.register_post_accumulate_grad_hook(lambda p: counted.update([p]))

@@ -14,7 +14,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt import _torch
-from mmadapt._memory.limit import HeapTrimmer
+from mmadapt._memory.heap import HeapTrimmer
 from mmadapt._step.offload_stores import Store, Transfer, store_for
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load
 
@@ -64,6 +64,7 @@ class Offloading:
         finally:
             self._held.clear()
             self._store.close()
+            self._heap.close()
 
     @_torch.disable_dynamo
     def keep(self, tensor: torch.Tensor) -> Saved:

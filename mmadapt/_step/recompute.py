@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt import _torch
 from mmadapt._engine.patch import Patch
-from mmadapt._memory.limit import HeapTrimmer
+from mmadapt._memory.heap import HeapTrimmer
 from mmadapt._memory.oom import RemedyError
 from mmadapt._step.blocks import BlockState, find_blocks, leaves_of, map_tensors
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load, storage_of
@@ -175,6 +175,7 @@ class Recomputation:
     @contextmanager
     def watching(self, model: nn.Module, share: float) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(self._heap.close)
             stack.enter_context(saved_tensors_hooks(self._save_outside_blocks, load))
             for block in find_blocks(model, share):
                 if block not in _unrepeatable:

@@ -88,6 +88,7 @@ class TrainStep(Step):
         super().check_retry()
         if self._is_sharded():
             raise CannotRecoverError(f'a step of {type(self.model).__name__} cannot be retried')
+        self._gradients.check_untouched(())
         if self._ddp is not None:
             self._ddp.check_retry()
             if self._only_splits:

@@ -13,104 +13,43 @@ Usage: python tools/benchmarks/recovery_overhead.py [--rounds N] [MODEL ...]
 from __future__ import annotations
 
 import argparse
-import copy
 import ctypes
 import platform
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
+import step_models
 import torch
-from mmengine.config import Config
-from mmengine.dataset import pseudo_collate
-from mmengine.hub import get_config
 from mmengine.runner import Runner
-from mmengine.structures import InstanceData, PixelData
 
-import mmadapt.compat  # noqa: F401
 from mmadapt import OOMRecoveryHook
 
 TARGET = 0.01
 
 
-def pixels(*shape: int) -> torch.Tensor:
-    return torch.randint(0, 256, shape, dtype=torch.uint8)
-
-
-def image_meta(size: int) -> dict:
-    shape = (size, size)
-    return dict(img_path='random.jpg', ori_shape=shape, img_shape=shape, scale_factor=(1.0, 1.0))
-
-
-def classified() -> dict:
-    from mmpretrain.structures import DataSample
-
-    sample = DataSample(metainfo=image_meta(224)).set_gt_label(1)
-    return dict(inputs=pixels(3, 224, 224), data_samples=sample)
-
-
-def detected() -> dict:
-    from mmdet.structures import DetDataSample
-
-    corners = torch.rand(8, 2) * 200
-    sample = DetDataSample(metainfo=image_meta(416))
-    sample.gt_instances = InstanceData(
-        bboxes=torch.cat([corners, corners + 100], 1), labels=torch.arange(8)
-    )
-    return dict(inputs=pixels(3, 416, 416), data_samples=sample)
-
-
-def segmented() -> dict:
-    from mmseg.structures import SegDataSample
-
-    sample = SegDataSample(metainfo=image_meta(512))
-    sample.gt_sem_seg = PixelData(data=torch.randint(0, 19, (1, 512, 512)))
-    return dict(inputs=pixels(3, 512, 512), data_samples=sample)
-
-
-def recognised() -> dict:
-    from mmaction.structures import ActionDataSample
-
-    sample = ActionDataSample(metainfo=image_meta(224)).set_gt_label(1)
-    return dict(inputs=pixels(3, 3, 224, 224), data_samples=sample)
-
-
-RESNET = 'mmpretrain::resnet/resnet50_8xb32_in1k.py'
-SEGFORMER = 'mmseg::segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py'
-TSN = 'mmaction::recognition/tsn/tsn_imagenet-pretrained-r50_8xb32-1x1x3-100e_kinetics400-rgb.py'
-# name: (config, a random sample, batch size, accumulative_counts)
-MODELS: dict[str, tuple[str, Callable[[], dict], int, int]] = {
-    'resnet50': (RESNET, classified, 8, 1),
-    'resnet50-accumulating': (RESNET, classified, 8, 10**6),
-    'retinanet-r18': ('mmdet::retinanet/retinanet_r18_fpn_1x_coco.py', detected, 2, 1),
-    'segformer-b0': (SEGFORMER, segmented, 2, 1),
-    'tsn-r50': (TSN, recognised, 2, 1),
+# name: (workload, accumulative_counts, whether gradients of earlier pieces are in place)
+MODELS: dict[str, tuple[step_models.Workload, int, bool]] = {
+    'resnet50': (step_models.RESNET, 1, False),
+    'resnet50-in-pieces': (step_models.RESNET, 1, True),
+    'resnet50-accumulating': (step_models.RESNET, 10**6, False),
+    'retinanet-r18': (step_models.RETINANET, 1, False),
+    'segformer-b0': (step_models.SEGFORMER, 1, False),
+    'tsn-r50': (step_models.TSN, 1, False),
 }
 
 
-def build_runner(config: str, samples: list[dict], accumulation: int, work_dir: str) -> Runner:
-    upstream = get_config(config)
+def build_runner(name: str, work_dir: str) -> Runner:
+    workload, accumulation, in_pieces = MODELS[name]
+    runner = workload.runner(work_dir)
     optimizer = dict(type='SGD', lr=1e-6, momentum=0.9)
-    runner = Runner.from_cfg(
-        Config(
-            dict(
-                model=upstream.model,
-                data_preprocessor=upstream.get('data_preprocessor'),
-                default_scope=config.partition('::')[0],
-                work_dir=work_dir,
-                experiment_name=f'overhead_{time.monotonic_ns()}',
-                log_level='ERROR',
-            )
-        )
-    )
     runner.optim_wrapper = runner.build_optim_wrapper(
         dict(optimizer=optimizer, accumulative_counts=accumulation)
     )
-    loader = torch.utils.data.DataLoader(samples, len(samples), collate_fn=pseudo_collate)
-    runner._train_dataloader, runner._train_loop = loader, dict(by_epoch=True, max_epochs=1)
+    if in_pieces:
+        runner.optim_wrapper.should_update = lambda: False
     runner.model.train()
     return runner
 
@@ -121,7 +60,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def time_step(runner: Runner, samples: list[dict], hook: Any) -> tuple[float, float]:
+def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     """The seconds of one step: with the hook's work, and the model's alone."""
     model, inner = runner.model, []
 
@@ -132,7 +71,7 @@ def time_step(runner: Runner, samples: list[dict], hook: Any) -> tuple[float, fl
         return logs
 
     model.train_step = timed_step
-    batch = pseudo_collate(copy.deepcopy(samples))
+    batch = next(iter(runner.train_dataloader))
     start = now()
     if hook is not None:
         hook.before_train_iter(runner, 0, batch)
@@ -141,18 +80,17 @@ def time_step(runner: Runner, samples: list[dict], hook: Any) -> tuple[float, fl
 
 
 def measure(name: str, rounds: int) -> bool:
-    config, make_sample, batch_size, accumulation = MODELS[name]
-    samples = [make_sample() for _ in range(batch_size)]
+    batch_size = MODELS[name][0].batch_size
     hooks = dict(none=None, hook=OOMRecoveryHook(), limit=OOMRecoveryHook(memory_limit='1 TB'))
     times: dict[str, list[tuple[float, float]]] = {mode: [] for mode in hooks}
     with tempfile.TemporaryDirectory() as work_dir:
-        runner = build_runner(config, samples, accumulation, work_dir)
+        runner = build_runner(name, work_dir)
         for hook in filter(None, hooks.values()):
             hook.before_run(runner)
-            time_step(runner, samples, hook)
+            time_step(runner, hook)
         for index in range(rounds):
             for mode in list(hooks)[:: 1 if index % 2 else -1]:
-                times[mode].append(time_step(runner, samples, hooks[mode]))
+                times[mode].append(time_step(runner, hooks[mode]))
 
     def end_to_end(mode: str) -> str:
         ratios = [ours[0] / plain[0] for ours, plain in zip(times[mode], times['none'])]

@@ -146,7 +146,7 @@ YOLOX = Workload(
 MASK_RCNN = Workload(
     'mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py',
     detected,
-    320,
+    256,
     4,
     {'model.train_cfg.rcnn.sampler.num': 32},
 )
