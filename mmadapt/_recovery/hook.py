@@ -25,6 +25,7 @@ from mmadapt._recovery.checkpoint import CheckpointOnStop
 from mmadapt._recovery.errors import OOMRecoveryError
 from mmadapt._recovery.retry import Retries
 from mmadapt._recovery.stop_signal import StopSignal
+from mmadapt._step.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.metric_step import MetricStep
@@ -82,7 +83,9 @@ class OOMRecoveryHook(CheckpointOnStop):
 
     def _start_afresh(self, device: torch.device) -> None:
         self._device = device
-        self._copy_large = self._device.type == 'cpu'
+        self._back_up_batch = partial(
+            BatchBackup, copy_large=device.type == 'cpu', watch_pixels=True
+        )
         self._backoffs: dict[tuple[str, bool], Backoff] = defaultdict(Backoff)
         self._failures = 0
         self._split_steps: Counter[str] = Counter()
@@ -179,7 +182,7 @@ class OOMRecoveryHook(CheckpointOnStop):
 
         call.__wrapped__ = method  # type: ignore[attr-defined]
         loader = RunnerView(runner).loader(loop)
-        common = (runner.model, call, data, loader, self._limit, self._copy_large)
+        common = (runner.model, call, data, loader, self._limit, self._back_up_batch)
         step: Step
         if loop == 'train':
             optim_wrapper = args[0] if args else kwargs['optim_wrapper']
@@ -192,7 +195,7 @@ class OOMRecoveryHook(CheckpointOnStop):
         before = backoff.plan
         result = self._run(step, backoff, self.remedy)
         if step.batch_backup is not None and step.batch_backup.lost_a_tensor():
-            self._copy_large = True
+            self._back_up_batch = partial(BatchBackup, copy_large=True)
         if backoff.plan is not None or before is not None:
             self._report(runner, loop, batch_idx, before, backoff.plan)
         return result

@@ -20,6 +20,18 @@ from mmadapt import _torch
 
 _SMALL_ELEMENTS = 2**14
 _IMMUTABLE = frozenset((str, bytes, int, float, bool, type(None)))
+_BATCH_NORMS = frozenset((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
+with torch.random.fork_rng(devices=[]):
+    # With the number of attributes that torch gives each. None of those is a tensor.
+    _STOCK_LAYERS = {
+        type(layer): len(vars(layer))
+        for layer in (
+            *(kind(1) for kind in (*_BATCH_NORMS, nn.LayerNorm)),
+            *(kind(1, 1, 1) for kind in (nn.Conv2d, nn.Conv3d)),
+            *(kind() for kind in (nn.ReLU, nn.Identity, nn.Dropout, nn.Sequential, nn.ModuleList)),
+            nn.Linear(1, 1),
+        )
+    }
 _NOT_DATA = (type, FunctionType, ModuleType, nn.Module)
 
 
@@ -65,6 +77,19 @@ def _write_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:
         tensor.data = saved.to(tensor.device, copy=True)
 
 
+class _RunningStatistics:
+    """Copies of BatchNorm's buffers. Their shapes are known, so no tensor is looked at."""
+
+    def __init__(self, buffers: list[Any]) -> None:
+        self._statistics, self._counts = buffers[0::3] + buffers[1::3], buffers[2::3]
+        self.copies = (torch.cat(self._statistics), torch.stack(self._counts))
+
+    def restore(self) -> None:
+        statistics = self.copies[0].split([len(each) for each in self._statistics])
+        for tensor, saved in zip(self._statistics + self._counts, (*statistics, *self.copies[1])):
+            _write_back(tensor, saved)
+
+
 def _refill(container: Any, contents: Any) -> None:
     if isinstance(container, (list, np.ndarray)):
         container[:] = contents
@@ -80,9 +105,10 @@ class BatchBackup:
         batch: The collated batch.
         copy_large: Whether to copy images and masks too. A model on an accelerator works on its
             own copies of those, so they are only watched.
+        watch_pixels: Only watch large tensors of bytes even so. A model works on floats.
     """
 
-    def __init__(self, batch: Any, copy_large: bool) -> None:
+    def __init__(self, batch: Any, copy_large: bool, watch_pixels: bool = False) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._versions: list[tuple[torch.Tensor, int]] = []
         tensors, seen, pending = [], set(), [batch]
@@ -98,7 +124,8 @@ class BatchBackup:
                 if not isinstance(node, set):
                     pending.extend(node.values() if isinstance(node, dict) else node)
             elif isinstance(node, torch.Tensor):
-                if copy_large or node.numel() <= _SMALL_ELEMENTS or node.is_inference():
+                is_copied = copy_large and not (watch_pixels and node.dtype is torch.uint8)
+                if is_copied or node.numel() <= _SMALL_ELEMENTS or node.is_inference():
                     tensors.append(node)
                 else:
                     self._versions.append((node, _torch.version_of(node)))
@@ -132,38 +159,58 @@ class ModuleBackup:
     """The buffers and plain attributes of a module and of everything in it."""
 
     def __init__(self, root: nn.Module, on_host: bool) -> None:
-        self.parameters: list[Any] = []
-        self._dicts: list[tuple[dict, dict]] = []
+        dicts: list[dict] = []
+        parameters: list[Any] = []
+        statistics: list[Any] = []
         tensors: list[Any] = []
         averages: list[Any] = []
         modules: list[Any] = [root]
+        children_key, parameters_key, buffers_key = (
+            _torch.MODULES,
+            _torch.PARAMETERS,
+            _torch.BUFFERS,
+        )
         for module in modules:
             if module is None:
                 continue
-            state = module.__dict__
-            self._dicts.append((state, state.copy()))
-            if children := state[_torch.MODULES]:
-                modules.extend(children.values())
+            state, kind = module.__dict__, type(module)
+            dicts.append(state)
+            if children := state[children_key]:
+                modules += children.values()
+            if owned := state[parameters_key]:
+                parameters += owned.values()
+            if buffers := state[buffers_key]:
+                if isinstance(buffers, dict):  # those of a scripted module are not
+                    dicts.append(buffers)
+                is_batch_norm = kind in _BATCH_NORMS and len(buffers) == 3
+                (statistics if is_batch_norm else tensors).extend(buffers.values())
+            if _STOCK_LAYERS.get(kind) != len(state):
                 if isinstance(module, BaseAveragedModel):
                     averages += [module.steps, *module.parameters()]
-            if parameters := state[_torch.PARAMETERS]:
-                self.parameters.extend(p for p in parameters.values() if p is not None)
-            if buffers := state[_torch.BUFFERS]:
-                if isinstance(buffers, dict):  # those of a scripted module are not
-                    self._dicts.append((buffers, dict(buffers)))
-                tensors.extend(buffers.values())
-            if torch.Tensor in map(type, state.values()):
-                tensors += [value for value in state.values() if _is_plain_tensor(value)]
+                if torch.Tensor in map(type, state.values()):
+                    tensors += [value for value in state.values() if _is_plain_tensor(value)]
+        self.parameters = [parameter for parameter in parameters if parameter is not None]
+        self._dicts = dicts, list(map(dict.copy, dicts))
+        self._statistics = None
+        if statistics:
+            try:
+                self._statistics = _RunningStatistics(statistics)
+            except (TypeError, RuntimeError):  # some are None, or they are on several devices
+                tensors += statistics
         self._tensors = TensorCopies([t for t in tensors if t is not None], on_host)
         self._averages = TensorCopies(averages, on_host)
 
     def bytes_on(self, device: torch.device) -> int:
-        return self._tensors.bytes_on(device) + self._averages.bytes_on(device)
+        statistics = self._statistics.copies if self._statistics else ()
+        held = sum(copy.nbytes for copy in statistics if copy.device == device)
+        return held + self._tensors.bytes_on(device) + self._averages.bytes_on(device)
 
     def restore(self) -> None:
-        for attributes, contents in self._dicts:
+        for attributes, contents in zip(*self._dicts):
             _refill(attributes, contents)
         self._tensors.restore()
+        if self._statistics is not None:
+            self._statistics.restore()
         self.restore_averages()
 
     def restore_averages(self) -> None:
@@ -200,7 +247,7 @@ def backup_bytes(model: nn.Module, batch: Any, accumulates: bool) -> int:
     device = next(model.parameters(), torch.empty(0)).device
     held = ModuleBackup(model, on_host=False).bytes_on(device)
     if device.type == 'cpu':
-        held += BatchBackup(batch, copy_large=True).bytes_on(device)
+        held += BatchBackup(batch, copy_large=True, watch_pixels=True).bytes_on(device)
     if accumulates:
         held += sum(p.nbytes for p in model.parameters() if p.requires_grad)
     return held

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch import nn
 from mmadapt import _torch
 from mmadapt._engine.patch import stand_in_parameters
 from mmadapt._step.errors import CannotRecoverError
+
+_GRADIENT = attrgetter('grad')
 
 
 class GradientProgress:
@@ -41,7 +44,7 @@ class GradientProgress:
     def begin(self, parameters: list[Any]) -> None:
         """Call before each attempt."""
         self._parameters = parameters
-        self._gradients = [parameter.grad for parameter in parameters]
+        self._gradients = list(map(_GRADIENT, parameters))
         self._versions = [None if g is None else _torch.version_of(g) for g in self._gradients]
         self._counted, self._forwarded = None, Counter()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ class MetricStep(EvalStep):
     """Its ``batch`` is the pair of the loader's batch and the predictions."""
 
     def __init__(self, model: Any, metric: Any, process: Any, arguments: Any) -> None:
-        super().__init__(model, process, arguments, None, nullcontext, False)
+        back_up = partial(BatchBackup, copy_large=False)
+        super().__init__(model, process, arguments, None, nullcontext, back_up)
         self._metric = metric
         self._results: _ResultsBackup | None = None
 

@@ -52,11 +52,17 @@ class Step:
         batch: The collated batch.
         loader: The loader that made it.
         limit: Gives the context in which ``memory_limit`` holds.
-        copy_large: See ``BatchBackup``.
+        back_up_batch: Makes a ``BatchBackup``.
     """
 
     def __init__(
-        self, model: Any, call: Any, batch: Any, loader: Any, limit: Limit, copy_large: bool
+        self,
+        model: Any,
+        call: Any,
+        batch: Any,
+        loader: Any,
+        limit: Limit,
+        back_up_batch: Callable[[Any], BatchBackup],
     ) -> None:
         self.model = model
         self.module = unwrap_model(model)
@@ -68,7 +74,7 @@ class Step:
         self._call = call
         self._loader = loader
         self._limit = limit
-        self._copy_large = copy_large
+        self._back_up_batch = back_up_batch
         self._transcript = Transcript()
         self._backups: list[Any] = []
 
@@ -89,7 +95,7 @@ class Step:
             return self._run_in_pieces(plan) if in_pieces else self._run_whole()
 
     def _back_up(self, on_host: bool, in_pieces: bool) -> None:
-        self.batch_backup = BatchBackup(self.batch, self._copy_large)
+        self.batch_backup = self._back_up_batch(self.batch)
         self._backups += [RngState(), self.batch_backup]
 
     def undo(self) -> None:

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from mmadapt import _torch
-from mmadapt._engine.patch import Patch
+from mmadapt._step.collectives import Done, Kind, intercept_collectives
 
 
 @pytest.fixture
@@ -34,6 +34,9 @@ def test_where_a_module_keeps_its_parts():
     assert list(vars(nn.Sequential(norm))[_torch.MODULES].values()) == [norm]
     assert vars(norm)[_torch.PARAMETERS]['weight'] is norm.weight
     assert vars(norm)[_torch.BUFFERS]['running_mean'] is norm.running_mean
+    assert list(vars(norm)[_torch.BUFFERS])[2] == 'num_batches_tracked'
+    norm.register_forward_pre_hook(print), norm.register_forward_hook(print)
+    assert all(vars(norm)[hooks] for hooks in _torch.FORWARD_HOOKS)
 
 
 def test_versions_and_views():
@@ -42,6 +45,33 @@ def test_versions_and_views():
     tensor[:2].add_(1)
     assert _torch.version_of(tensor) > before
     assert _torch.is_view(tensor[:2]) and not _torch.is_view(tensor)
+
+
+def test_a_storage_knows_its_owners():
+    tensor = torch.zeros(4)
+    view, alias, storage = tensor[2:], tensor.detach(), tensor.untyped_storage()
+    assert _torch.storage_id(view.untyped_storage()) == _torch.storage_id(storage)
+    assert _torch.storage_owners(storage) == 4
+    alias.data = torch.empty(0)
+    view.add_(1)
+    assert _torch.version_of(alias) == 1
+    del tensor, view
+    assert _torch.storage_owners(storage) == 1
+
+
+def test_adding_to_a_gradient_advances_its_version_by_one():
+    weight = nn.Parameter(torch.ones(2, 2))
+    gradient = weight.grad = torch.zeros(2, 2)
+    weight.sum().backward()
+    assert weight.grad is gradient and _torch.version_of(gradient) == 1
+    assert _torch.is_parameter_or_its_view(weight.t())
+    assert not _torch.is_parameter_or_its_view(weight * 2)
+
+
+def test_autocast_can_be_read():
+    with torch.autocast('cpu', torch.bfloat16):
+        assert [_torch.autocast_dtype(each) for each in ('cpu', 'cuda')] == [torch.bfloat16, None]
+    assert _torch.autocast_dtype('cpu') is None
 
 
 @pytest.mark.parametrize('count', [1, 2])
@@ -82,19 +112,78 @@ def test_groups_count_their_collectives_and_share_a_store(group):
     assert _torch.default_store().add('count', 2) == 2
 
 
-@pytest.mark.parametrize(
-    ('function', 'method'),
-    [
-        (dist.all_gather_into_tensor, _torch.ALL_GATHER_INTO),
-        (dist.reduce_scatter_tensor, _torch.REDUCE_SCATTER_FROM),
-    ],
-)
-def test_the_methods_behind_the_tensor_collectives(group, function, method):
-    def reached(*_, **__):
-        raise LookupError
+def one():
+    return torch.ones(1)
 
-    with Patch(dist.ProcessGroup, method, reached), pytest.raises(LookupError):
-        function(torch.zeros(1), torch.zeros(1))
+
+# Each public function, with what it writes to first. Some exist only in a recent torch.
+COLLECTIVES = {
+    'all_reduce': (Kind.ALL_REDUCE, lambda out: (out,)),
+    'all_reduce_coalesced': (Kind.ALL_REDUCE, lambda out: ([out],)),
+    'all_gather': (Kind.GATHER, lambda out: ([out], one())),
+    'gather': (Kind.GATHER, lambda out: (one(), [out])),
+    'all_gather_into_tensor': (Kind.GATHER_INTO, lambda out: (out, one())),
+    'all_gather_single': (Kind.GATHER_INTO, lambda out: (out, one())),
+    'reduce_scatter': (Kind.REDUCE_SCATTER, lambda out: (out, [one()])),
+    'reduce_scatter_tensor': (Kind.REDUCE_SCATTER_FROM, lambda out: (out, one())),
+    'reduce_scatter_single': (Kind.REDUCE_SCATTER_FROM, lambda out: (out, one())),
+    'all_to_all': (Kind.ALL_TO_ALL, lambda out: ([out], [one()])),
+    'all_to_all_single': (Kind.ALL_TO_ALL, lambda out: (out, one())),
+    'broadcast': (Kind.FROM_OR_TO_ROOT, lambda out: (out, 0)),
+    'reduce': (Kind.FROM_OR_TO_ROOT, lambda out: (out, 0)),
+    'scatter': (Kind.FROM_OR_TO_ROOT, lambda out: (out, [one()])),
+    'barrier': (Kind.BARRIER, lambda out: ()),
+    'monitored_barrier': (Kind.BARRIER, lambda out: ()),
+    'isend': (Kind.SEND, lambda out: (out, 1)),
+    'irecv': (Kind.RECEIVE, lambda out: (out, 1)),
+}
+
+
+@pytest.mark.parametrize('name', [name for name in COLLECTIVES if hasattr(dist, name)])
+def test_each_public_collective_is_intercepted_and_understood(group, name):
+    def handler(call):
+        calls.append(call)
+        return Done()
+
+    (kind, arguments), calls, output = COLLECTIVES[name], [], one()
+    before = _torch.collectives_started(group)
+    with intercept_collectives(handler):
+        getattr(dist, name)(*arguments(output))
+    assert _torch.collectives_started(group) == before
+    assert [call.kind for call in calls] == [kind]
+    written = [] if kind in (Kind.BARRIER, Kind.SEND) else [id(output)]
+    assert list(map(id, calls[0].outputs)) == written
+
+
+def test_functional_collectives_reach_no_group_while_refused(group):
+    def handler(call):  # an early torch sends them through the public functions
+        raise LookupError(call.name)
+
+    before = _torch.collectives_started(group)
+    with _torch.functional_collectives_refused(LookupError), intercept_collectives(handler):
+        from torch.distributed._functional_collectives import all_reduce
+
+        with pytest.raises(LookupError, match=r'all_?reduce'):
+            all_reduce(one(), 'sum', group)
+    assert _torch.collectives_started(group) == before
+    assert all_reduce(one(), 'sum', group) + 1 == 2
+
+
+def test_a_backend_without_a_count_is_no_error():
+    dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert _torch.collectives_started(dist.group.WORLD) >= 0
+    finally:
+        dist.destroy_process_group()
+
+
+def test_ddp_says_whether_it_waits_for_a_gradient(group):
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    ddp(one())
+    ddp.module.bias.sum().backward()
+    assert not _torch.has_averaged_gradients(ddp)
+    ddp.module.weight.sum().backward()
+    assert _torch.has_averaged_gradients(ddp)
 
 
 def test_ddp_calls_two_methods_around_the_module(group):

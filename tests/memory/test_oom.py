@@ -24,6 +24,9 @@ from mmadapt._memory.oom import MemoryLimitError, is_out_of_memory
         RuntimeError('XPU out of memory. Tried to allocate 2.00 GiB'),
         RuntimeError('Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)'),
         RuntimeError('std::bad_alloc'),
+        RuntimeError(
+            'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
+        ),
         RuntimeError('could not create a primitive'),
     ],
     ids=repr,
@@ -40,6 +43,7 @@ def test_every_spelling_counts(error):
         RuntimeError('libgomp.so: cannot allocate memory in static TLS block'),
         ValueError('the label "out of memory" is unknown'),
         OSError(errno.ENOSPC, 'No space left on device'),
+        RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "PeerToPeerAccess.cpp":83'),
         KeyboardInterrupt(),
     ],
     ids=repr,

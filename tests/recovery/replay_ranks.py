@@ -23,7 +23,10 @@ from mmengine.hooks import Hook
 from torch import nn
 
 from mmadapt import OOMRecoveryHook
-from mmadapt._step import offload, recompute, remedies
+from mmadapt._batch.ranks import on_every_rank
+from mmadapt._core.errors import AdaptError
+from mmadapt._engine.patch import Patch
+from mmadapt._step import collectives, offload, recompute, remedies
 from tests.recovery import toy
 from tests.recovery.test_exact import InPieces
 from tools.benchmarks.step_models import Workload, detected
@@ -165,11 +168,29 @@ def train(make, folder, faults=None):
     return dict(state=hashlib.sha256(state).hexdigest(), is_finite=is_finite)
 
 
+def probe_with_an_unknown_collective(rank):
+    """Rank 0 makes one in its trial. Returns each rank's error, and a sum taken afterwards."""
+
+    def trial():
+        dist.all_gather_into_tensor(torch.empty(2), torch.ones(1))
+        if rank == 0:
+            with Patch(collectives, '_KINDS', {}):
+                dist.all_reduce(torch.ones(1))
+
+    try:
+        on_every_rank(trial)
+    except (AdaptError, RuntimeError) as error:
+        total = torch.tensor(rank + 5)
+        dist.all_reduce(total)
+        return str(error), int(total)
+    return None
+
+
 def run_rank(rank, folder, seeds):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME='lo')
     dist.init_process_group('gloo', f'file://{folder}/store', timedelta(seconds=60), 2, rank)
     recompute.SMALLEST_BYTES = offload.SMALLEST_BYTES = 0
-    results = {}
+    results = dict(probe=probe_with_an_unknown_collective(rank))
     for name, make in CASES.items():
         runs = results[name] = [train(make, folder)]
         gc.freeze()

@@ -42,6 +42,7 @@ def results(root, scenario):
         ('unused parameters', 'undisturbed', {'forward', 'backward'}),
         ('bucket views', 'undisturbed', {'forward', 'backward'}),
         ('accumulation', 'undisturbed accumulation', {'backward'}),
+        ('auto splits', 'undisturbed', {'forward', 'backward'}),
         ('resumed', 'undisturbed', set()),
     ],
 )
@@ -66,6 +67,9 @@ def test_a_split_on_another_rank_is_logged(root):
         ('collective first', 'the model talks to the other ranks'),
         ('collective last', 'the model talks to the other ranks'),
         ('unused parameters in backward', 'failed backward pass with find_unused_parameters'),
+        ('no remedy fits', 'no exact remedy is enough, and one rank cannot split its batch alone'),
+        ('another collective', 'did not make the calls to the other ranks'),
+        ('future', 'the future of a collective'),
     ],
 )
 def test_otherwise_every_rank_stops_with_the_reason(root, scenario, reason):

@@ -32,3 +32,10 @@ def test_each_rank_ends_as_in_an_undisturbed_run(ranks, case):
         assert {run['state'] for run in runs} == {reference['state']}
         raised = sum((Counter(run['raised']) for run in runs), Counter())
         assert set(raised) == {'forward', 'backward', 'under a remedy'}
+
+
+def test_an_unknown_collective_stops_the_probe_on_all_ranks_and_reaches_none(ranks):
+    for results in ranks:
+        error, later_sum = results['probe']
+        assert 'ProcessGroup.allreduce, which AutoBatchSizeHook cannot emulate' in error
+        assert later_sum == 11

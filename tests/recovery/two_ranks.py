@@ -41,6 +41,20 @@ class Talkative(toy.Toy):
         return losses
 
 
+class Fickle(toy.Toy):
+    """Sends a tensor of another size in a retry."""
+
+    def forward(self, *args, **kwargs):
+        torch.distributed.all_reduce(torch.ones(1 + len(self.faults.raised)))
+        return super().forward(*args, **kwargs)
+
+
+class Futuristic(toy.Toy):
+    def forward(self, *args, **kwargs):
+        torch.distributed.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        return super().forward(*args, **kwargs)
+
+
 class Spare(toy.Toy):
     def __init__(self, faults):
         super().__init__(faults)
@@ -55,6 +69,10 @@ def ddp(**options):
 
 def accumulating():
     return dict(ddp(), optim_wrapper=toy.wrapper(accumulative_counts=3, clip_grad=dict(max_norm=1)))
+
+
+def auto(**options):
+    return dict(ddp(**options), remedy='auto')
 
 
 def with_buffer(faults):
@@ -91,6 +109,10 @@ SCENARIOS = {
         {},
         {4: ('backward', 4)},
     ),
+    'auto splits': (Spare, lambda: auto(find_unused_parameters=True), {}, FORWARD_THEN_BACKWARD),
+    'no remedy fits': (lambda faults: Talkative(faults, False), auto, {}, {4: ('backward', 4)}),
+    'another collective': (Fickle, auto, {}, {4: ('forward', 4)}),
+    'future': (Futuristic, auto, {}, {4: ('forward', 4)}),
     'resumed': (toy.Toy, lambda: dict(ddp(), resume=True), {}, {}),
 }
 

@@ -3,7 +3,7 @@
 Each figure is a share of the plain step's, on the same model and batch:
 
     memory  how far the step's peak rises above what stays between steps, gradients included
-    time    the median ratio to the plain step of the same round
+    time    the median of the steps that follow the one whose memory was measured
 
 with_cp is set on every module that has the option. save_on_cpu runs on a GPU only, since on the
 CPU it moves nothing.
@@ -89,18 +89,16 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
 
     step(nullcontext)
     gc.freeze()
-    memory = {label: growth(variant) for label, variant in variants.items()}
-    step(nullcontext)  # the heap grows back, which no timed step should pay for
-    seconds = [{label: step(variant) for label, variant in variants.items()} for _ in range(rounds)]
+    memory, seconds = {}, {}
+    # One after the other, as in a run: each leaves the heap in a state that the next would pay for.
+    for label, variant in variants.items():
+        memory[label] = growth(variant)
+        seconds[label] = statistics.median(step(variant) for _ in range(rounds))
     shares = {
-        label: (
-            memory[label] / memory['plain'],
-            statistics.median(each[label] / each['plain'] for each in seconds),
-        )
+        label: (memory[label] / memory['plain'], seconds[label] / seconds['plain'])
         for label in list(variants)[1:]
     }
-    plain_seconds = statistics.median(each['plain'] for each in seconds)
-    print(f'{name}: {memory["plain"] / 2**20:.0f} MiB, {plain_seconds:.2f} s')
+    print(f'{name}: {memory["plain"] / 2**20:.0f} MiB, {seconds["plain"]:.2f} s')
     for label, (memory_share, time_share) in shares.items():
         print(f'  {label:22} memory {memory_share:.2f}  time {time_share:.2f}', flush=True)
     return any(
