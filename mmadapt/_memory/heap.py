@@ -13,7 +13,9 @@ import torch
 from mmadapt._memory import host
 from mmadapt._memory.limit import c_library, trim_heap
 
-_UNTRIMMED_BYTES = 32 * 2**20
+# What may stay untrimmed: so many bytes, or this share of what the step has come to hold.
+_UNTRIMMED_BYTES = 24 * 2**20
+_UNTRIMMED_SHARE = 0.25
 
 
 class HeapTrimmer:
@@ -27,13 +29,16 @@ class HeapTrimmer:
 
     def __init__(self, device: torch.device) -> None:
         self._is_needed = device.type == 'cpu' and sys.platform == 'linux'
-        self._allowed_bytes = 0
+        self._allowed_bytes = self._resting_bytes = 0
 
     def check(self) -> None:
         if self._is_needed and host.resident_bytes() > self._allowed_bytes:
             trim_heap()
             _advise_huge_pages(True)
-            self._allowed_bytes = max(self._allowed_bytes, host.resident_bytes() + _UNTRIMMED_BYTES)
+            resident = host.resident_bytes()
+            self._resting_bytes = self._resting_bytes or resident
+            slack = max(_UNTRIMMED_BYTES, int(_UNTRIMMED_SHARE * (resident - self._resting_bytes)))
+            self._allowed_bytes = max(self._allowed_bytes, resident + slack)
 
     def close(self) -> None:
         if self._allowed_bytes:

@@ -80,27 +80,26 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
         meter.synchronize()
         return time.perf_counter() - start
 
-    def growth(variant: Variant) -> int:
+    def run(variant: Variant) -> tuple[int, float]:
         meter.release()
         meter.reset_peak()
         resting = meter.peak_bytes()
         step(variant)
-        return meter.peak_bytes() - resting
+        used_bytes = meter.peak_bytes() - resting
+        return used_bytes, statistics.median(step(variant) for _ in range(rounds))
 
     step(nullcontext)
     gc.freeze()
-    memory, seconds = {}, {}
+    plain_bytes, plain_seconds = run(variants.pop('plain'))
+    print(f'{name}: {plain_bytes / 2**20:.0f} MiB, {plain_seconds:.2f} s', flush=True)
+    shares = {}
     # One after the other, as in a run: each leaves the heap in a state that the next would pay for.
     for label, variant in variants.items():
-        memory[label] = growth(variant)
-        seconds[label] = statistics.median(step(variant) for _ in range(rounds))
-    shares = {
-        label: (memory[label] / memory['plain'], seconds[label] / seconds['plain'])
-        for label in list(variants)[1:]
-    }
-    print(f'{name}: {memory["plain"] / 2**20:.0f} MiB, {seconds["plain"]:.2f} s')
-    for label, (memory_share, time_share) in shares.items():
-        print(f'  {label:22} memory {memory_share:.2f}  time {time_share:.2f}', flush=True)
+        used_bytes, seconds = run(variant)
+        shares[label] = used_bytes / plain_bytes, seconds / plain_seconds
+        print(
+            f'  {label:22} memory {shares[label][0]:.2f}  time {shares[label][1]:.2f}', flush=True
+        )
     return any(
         memory_share <= 0.5 and time_share <= MOST_TIME_AT_HALF_MEMORY
         for label, (memory_share, time_share) in shares.items()

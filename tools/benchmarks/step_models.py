@@ -140,7 +140,7 @@ YOLOX = Workload(
     'mmdet::yolox/yolox_s_8xb8-300e_coco.py',
     detected,
     320,
-    8,
+    6,
     {'model.data_preprocessor.batch_augments': None},
 )
 MASK_RCNN = Workload(
@@ -154,10 +154,10 @@ PSPNET = Workload(
     'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py',
     segmented,
     128,
-    8,
+    6,
     {'model.data_preprocessor.size': (128, 128)},
 )
-SWIN = Workload('mmpretrain::swin_transformer/swin-tiny_16xb64_in1k.py', classified, 224, 8)
+SWIN = Workload('mmpretrain::swin_transformer/swin-tiny_16xb64_in1k.py', classified, 224, 6)
 SLOWFAST = Workload(
     f'{_RECOGNITION}/slowfast/slowfast_r50_8xb8-4x16x1-256e_kinetics400-rgb.py',
     lambda size: recognised(size, (1, 3, 32)),
