@@ -22,6 +22,7 @@ is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_
 
 # Where a module's __dict__ keeps its children, parameters and buffers.
 MODULES, PARAMETERS, BUFFERS = '_modules', '_parameters', '_buffers'
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 FORWARD_HOOKS = ('_forward_pre_hooks', '_forward_hooks')
 # The methods that DistributedDataParallel.forward calls around the module's own.
 DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from mmadapt._memory import host
-from mmadapt._memory.limit import c_library, trim_heap
+from mmadapt._memory.limit import c_library, trim_heap, uses_tcmalloc
 
 # What may stay untrimmed: so many bytes, or this share of what the step has come to hold.
 _UNTRIMMED_BYTES = 24 * 2**20
@@ -19,7 +19,7 @@ _UNTRIMMED_SHARE = 0.25
 
 
 class HeapTrimmer:
-    """Follows one step. On any device but the CPU it does nothing.
+    """Follows one step. It acts only on the CPU, and tcmalloc has no need of it.
 
     Small objects settle beside the holes that tensors leave, so glibc grows its heap for the next
     tensor, and a step that holds a quarter of its activations would stay as large as a plain one.
@@ -28,7 +28,7 @@ class HeapTrimmer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._is_needed = device.type == 'cpu' and sys.platform == 'linux'
+        self._is_needed = device.type == 'cpu' and sys.platform == 'linux' and not uses_tcmalloc()
         self._allowed_bytes = self._resting_bytes = 0
 
     def check(self) -> None:

@@ -134,9 +134,15 @@ def release_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def uses_tcmalloc() -> bool:
+    return sys.platform == 'linux' and hasattr(c_library(), 'MallocExtension_ReleaseFreeMemory')
+
+
 def trim_heap() -> None:
-    """Give the memory that glibc has freed back to the kernel."""
-    if sys.platform == 'linux' and hasattr(c_library(), 'malloc_trim'):
+    """Give the memory that malloc has freed back to the kernel."""
+    if uses_tcmalloc():
+        c_library().MallocExtension_ReleaseFreeMemory()
+    elif sys.platform == 'linux' and hasattr(c_library(), 'malloc_trim'):
         c_library().malloc_trim(0)
 
 

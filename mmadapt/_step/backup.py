@@ -20,9 +20,10 @@ from mmadapt import _torch
 
 _SMALL_ELEMENTS = 2**14
 _IMMUTABLE = frozenset((str, bytes, int, float, bool, type(None)))
+_MUTABLE = frozenset((torch.Tensor, list, dict, set))
 _BATCH_NORMS = frozenset((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
 with torch.random.fork_rng(devices=[]):
-    # With the number of attributes that torch gives each. None of those is a tensor.
+    # With the number of attributes that torch gives each. None of those is mutable.
     _STOCK_LAYERS = {
         type(layer): len(vars(layer))
         for layer in (
@@ -159,6 +160,7 @@ class ModuleBackup:
     """The buffers and plain attributes of a module and of everything in it."""
 
     def __init__(self, root: nn.Module, on_host: bool) -> None:
+        self._containers: list[tuple[Any, Any]] = []
         dicts: list[dict] = []
         parameters: list[Any] = []
         statistics: list[Any] = []
@@ -187,8 +189,12 @@ class ModuleBackup:
             if _STOCK_LAYERS.get(kind) != len(state):
                 if isinstance(module, BaseAveragedModel):
                     averages += [module.steps, *module.parameters()]
-                if torch.Tensor in map(type, state.values()):
-                    tensors += [value for value in state.values() if _is_plain_tensor(value)]
+                for name, value in state.items():
+                    if type(value) in _MUTABLE and name not in _torch.MODULE_INTERNALS:
+                        if type(value) is not torch.Tensor:
+                            self._containers.append((value, value.copy()))
+                        elif value.grad_fn is None:
+                            tensors.append(value)
         self.parameters = [parameter for parameter in parameters if parameter is not None]
         self._dicts = dicts, list(map(dict.copy, dicts))
         self._statistics = None
@@ -206,8 +212,8 @@ class ModuleBackup:
         return held + self._tensors.bytes_on(device) + self._averages.bytes_on(device)
 
     def restore(self) -> None:
-        for attributes, contents in zip(*self._dicts):
-            _refill(attributes, contents)
+        for container, contents in (*zip(*self._dicts), *self._containers):
+            _refill(container, contents)
         self._tensors.restore()
         if self._statistics is not None:
             self._statistics.restore()
@@ -216,10 +222,6 @@ class ModuleBackup:
     def restore_averages(self) -> None:
         """Take back the update that a momentum encoder (MoCo, BYOL) makes in each forward pass."""
         self._averages.restore()
-
-
-def _is_plain_tensor(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.grad_fn is None
 
 
 class GradientBackup:

@@ -15,7 +15,7 @@ from mmadapt._engine.rng import RngState, preserve_rng
 
 # A block's activations are all alive while it is recomputed, so it must not be most of the model.
 _MOST_LAYERS = 16
-_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module())) - {_torch.BUFFERS, _torch.PARAMETERS}
+_TORCHS_ATTRIBUTES = _torch.MODULE_INTERNALS - {_torch.BUFFERS, _torch.PARAMETERS}
 _LISTS = (nn.Sequential, nn.ModuleList)
 
 

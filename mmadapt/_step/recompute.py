@@ -231,6 +231,7 @@ class Recomputation:
         try:
             with self._inside(), call.transcript.following(), saved_tensors_hooks(pack, self._load):
                 output = forward(*given[0], **given[1])
+            call.transcript.is_complete = True
             call.slots = [weakref.ref(slot) for slot in slots]
             saved = {slot: slot.content.tensor for slot in slots}  # type: ignore[union-attr]
         finally:

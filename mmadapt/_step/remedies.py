@@ -18,6 +18,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import Remedy
 from mmadapt._engine.patch import Patch
 from mmadapt._memory.devices import has_own_memory
+from mmadapt._memory.oom import RemedyError
 from mmadapt._step.backup import backup_bytes
 from mmadapt._step.offload import Offloading
 from mmadapt._step.recompute import Recomputation
@@ -46,7 +47,12 @@ class _ExactRemedy:
                     stack.enter_context(Patch(outer, 'is_suspended', True))
                 _in_force.append((self.strength, self._start(model, stack)))
                 stack.callback(_in_force.pop)
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if 'saved tensor hooks' not in str(error):  # torch.func refuses them
+                    raise
+                raise RemedyError(f'This model cannot run with {self}: {error}') from error
 
 
 @dataclass(frozen=True)

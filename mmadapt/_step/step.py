@@ -75,7 +75,7 @@ class Step:
         self._loader = loader
         self._limit = limit
         self._back_up_batch = back_up_batch
-        self._transcript = Transcript()
+        self._transcript = Transcript(keeps_results=isinstance(model, MMDistributedDataParallel))
         self._backups: list[Any] = []
 
     def count(self) -> int:

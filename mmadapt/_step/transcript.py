@@ -61,18 +61,23 @@ def _copy(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
 
 
 class Transcript:
-    """The collectives of one computation, over all of its runs. On one rank it does nothing."""
+    """The collectives of one computation, over all of its runs. On one rank it does nothing.
 
-    def __init__(self) -> None:
+    Args:
+        keeps_results: False where they are too large, as the weights that FSDP gathers are. A
+            collective then rules out another run.
+    """
+
+    def __init__(self, keeps_results: bool = True) -> None:
+        self.is_complete = False
+        """Set it once a run has finished, so that no later run can add a collective."""
+        self._keeps_results = keeps_results
         self._groups = _torch.process_groups() if get_world_size() > 1 else []
         self._entries: list[_Entry] = []
         self._position = 0
         self._problem: str | None = None
         self._silent = False
         self._mark: int | None = None
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def following(self) -> AbstractContextManager[None]:
         """A context for one run: it replays what earlier runs received, and records the rest."""
@@ -86,11 +91,6 @@ class Transcript:
                 yield
         finally:
             self.stop_counting()
-
-    @property
-    def position(self) -> int:
-        """How many collectives the latest run has made."""
-        return self._position
 
     @property
     def problem(self) -> str | None:
@@ -126,6 +126,12 @@ class Transcript:
             raise CannotRecoverError(_TALKS)
         if self._position < len(self._entries):
             return self._replay(call, self._entries[self._position])
+        if self.is_complete:
+            raise CannotRecoverError(_DIVERGED)
+        if not self._keeps_results:
+            self._problem = 'the model talks to the other ranks within a step, and not under DDP'
+            with self.uncounted():
+                return call.pass_on()
         entry = _Entry(call)
         if call.kind is None:
             self._problem = f'the model calls ProcessGroup.{call.name}, which cannot be replayed'

@@ -86,6 +86,21 @@ def test_the_cheapest_remedy_that_fits_is_named_and_left_when_memory_returns(tmp
     assert runner.trace.said('Steps run with an exact remedy: 9. The run is still exact.')
 
 
+def test_a_history_that_the_model_keeps_gets_one_entry_per_step(tmp_path):
+    class Dynamic(Toy):
+        """As Dynamic R-CNN, which sets its thresholds from such lists."""
+
+        def forward(self, *args, **kwargs):
+            self.history.append(len(self.history))
+            self.counts['steps'] += 1
+            return super().forward(*args, **kwargs)
+
+    model = Dynamic(needs('offload'))
+    model.history, model.counts = [], dict(steps=0)
+    train(tmp_path, model)
+    assert (model.history, model.counts) == (list(range(12)), dict(steps=12))
+
+
 def test_auto_splits_when_nothing_else_fits_and_says_so(tmp_path):
     runner = train(tmp_path, Toy(above(4, 'backward')))
     assert_same_run(runner, train(tmp_path, Toy(), recover=False))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from mmengine.model import MMDistributedDataParallel
+from torch import nn
 
 from mmadapt._memory.limit import enforce_memory_limit
 from mmadapt._memory.oom import is_out_of_memory
@@ -184,3 +185,45 @@ def test_a_retry_gets_through_ddp(tmp_path, phase):
         torch.distributed.destroy_process_group()
     assert runner.trace.said('micro-batches of 2.')
     assert_same_run(runner, reference)
+
+
+class Deep(Toy):
+    """Its activations take 3 GiB, in tensors of 56 MiB."""
+
+    def __init__(self):
+        super().__init__(norm=True)
+        blocks = [
+            nn.Sequential(
+                nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.Dropout(0.1), nn.Tanh()
+            )
+            for _ in range(17)
+        ]
+        self.body = nn.Sequential(Lambda(self.widen), *blocks, Lambda(lambda x: x.mean(0)))
+
+    @staticmethod
+    def widen(x):
+        return x.repeat(2**17, 1, 1)
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize('wrapper', ['OptimWrapper', 'AmpOptimWrapper'])
+@pytest.mark.parametrize('share', [0.6, 0.3])
+def test_an_exact_remedy_gives_the_same_bits_under_a_real_limit(tmp_path, share, wrapper):
+    def run(**options):
+        return train(tmp_path, Deep(), optim_wrapper=toy.wrapper(type=wrapper), **options)
+
+    resting = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    reference = run(recover=False)
+    limit = resting + share * (torch.cuda.max_memory_reserved() - resting)
+    runner = run(remedy='exact', memory_limit=limit)
+    assert runner.trace.said('going on with')
+    assert largest_difference(runner, reference) == 0

@@ -317,6 +317,15 @@ def test_a_block_that_cannot_repeat_itself_fails_once_and_is_then_left_alone():
     assert torch.equal(gradient('recompute'), gradient())
 
 
+def test_a_model_that_uses_torch_func_is_a_remedy_that_failed():
+    with (
+        pytest.raises(RuntimeError, match='cannot run with offload') as caught,
+        applied(Net(), 'offload'),
+    ):
+        torch.func.grad(torch.sin)(torch.ones(()))
+    assert is_out_of_memory(caught.value)
+
+
 @pytest.mark.parametrize('fault', ['bound', 'full disk', 'tmpfs'])
 def test_no_room_for_the_file_is_a_remedy_that_failed(monkeypatch, fault):
     if fault == 'bound':

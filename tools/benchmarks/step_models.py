@@ -147,22 +147,22 @@ MASK_RCNN = Workload(
     'mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py',
     detected,
     256,
-    4,
+    3,
     {'model.train_cfg.rcnn.sampler.num': 32},
 )
 PSPNET = Workload(
     'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py',
     segmented,
     128,
-    6,
+    4,
     {'model.data_preprocessor.size': (128, 128)},
 )
 SWIN = Workload('mmpretrain::swin_transformer/swin-tiny_16xb64_in1k.py', classified, 224, 6)
 SLOWFAST = Workload(
     f'{_RECOGNITION}/slowfast/slowfast_r50_8xb8-4x16x1-256e_kinetics400-rgb.py',
     lambda size: recognised(size, (1, 3, 32)),
-    160,
-    4,
+    128,
+    3,
 )
 RETINANET = Workload('mmdet::retinanet/retinanet_r18_fpn_1x_coco.py', detected, 416, 2)
 SEGFORMER = Workload(
