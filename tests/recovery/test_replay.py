@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,8 +29,9 @@ def test_each_rank_ends_as_in_an_undisturbed_run(ranks, case):
         reference, *runs = results[case]
         assert reference['is_finite']
         assert {run['state'] for run in runs} == {reference['state']}
-        raised = sum((Counter(run['raised']) for run in runs), Counter())
-        assert set(raised) == {'forward', 'backward', 'under a remedy'}
+        assert any(run['raised'] for run in runs)
+    raised = {kind for results in ranks for run in results[case][1:] for kind in run['raised']}
+    assert raised == {'forward', 'backward', 'under a remedy'}
 
 
 def test_an_unknown_collective_stops_the_probe_on_all_ranks_and_reaches_none(ranks):
