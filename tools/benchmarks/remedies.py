@@ -3,7 +3,7 @@
 Each figure is a share of the plain step's, on the same model and batch:
 
     memory  how far the step's peak rises above what stays between steps, gradients included
-    time    the median ratio to the plain step of the same round
+    time    the median of the steps that follow the one whose memory was measured
 
 with_cp is set on every module that has the option. save_on_cpu runs on a GPU only, since on the
 CPU it moves nothing.
@@ -80,29 +80,26 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
         meter.synchronize()
         return time.perf_counter() - start
 
-    def growth(variant: Variant) -> int:
+    def run(variant: Variant) -> tuple[int, float]:
         meter.release()
         meter.reset_peak()
         resting = meter.peak_bytes()
         step(variant)
-        return meter.peak_bytes() - resting
+        used_bytes = meter.peak_bytes() - resting
+        return used_bytes, statistics.median(step(variant) for _ in range(rounds))
 
     step(nullcontext)
     gc.freeze()
-    memory = {label: growth(variant) for label, variant in variants.items()}
-    step(nullcontext)  # the heap grows back, which no timed step should pay for
-    seconds = [{label: step(variant) for label, variant in variants.items()} for _ in range(rounds)]
-    shares = {
-        label: (
-            memory[label] / memory['plain'],
-            statistics.median(each[label] / each['plain'] for each in seconds),
+    plain_bytes, plain_seconds = run(variants.pop('plain'))
+    print(f'{name}: {plain_bytes / 2**20:.0f} MiB, {plain_seconds:.2f} s', flush=True)
+    shares = {}
+    # One after the other, as in a run: each leaves the heap in a state that the next would pay for.
+    for label, variant in variants.items():
+        used_bytes, seconds = run(variant)
+        shares[label] = used_bytes / plain_bytes, seconds / plain_seconds
+        print(
+            f'  {label:22} memory {shares[label][0]:.2f}  time {shares[label][1]:.2f}', flush=True
         )
-        for label in list(variants)[1:]
-    }
-    plain_seconds = statistics.median(each['plain'] for each in seconds)
-    print(f'{name}: {memory["plain"] / 2**20:.0f} MiB, {plain_seconds:.2f} s')
-    for label, (memory_share, time_share) in shares.items():
-        print(f'  {label:22} memory {memory_share:.2f}  time {time_share:.2f}', flush=True)
     return any(
         memory_share <= 0.5 and time_share <= MOST_TIME_AT_HALF_MEMORY
         for label, (memory_share, time_share) in shares.items()
