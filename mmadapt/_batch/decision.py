@@ -10,9 +10,10 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.search import Trial
 
 VERSION = 2
-# A reader of version 1 would resume a planned run without its plan.
-_SINCE_VERSION_2 = ('recipe', 'plan', 'plans', 'differences')
-META_KEY = 'mmadapt'
+_SINCE_VERSION_2 = ('recipe', 'plan', 'plans', 'differences', 'rules', 'options', 'source')
+# Two configs that agree in these count their lengths and LRs alike.
+_UNITS = ('configured_batch_size', 'scale', 'lr_factor', 'source')
+_IN_MARK = (*_UNITS, 'mode', 'batch_size', 'world_size', 'limited_by', 'recipe', 'plan', 'rules')
 
 
 @dataclass
@@ -35,14 +36,25 @@ class Decision:
     plan: dict[str, Any] | None = None
     plans: list[dict[str, Any]] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
+    rules: dict[str, Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    source: dict[str, Any] | None = None
+    version: int = VERSION
 
     def to_plain(self) -> dict[str, Any]:
-        if self.plan is not None:
-            return {'version': VERSION, **asdict(self)}
+        later = _SINCE_VERSION_2 if self.version == 1 else ()
         return {
-            'version': 1,
-            **{k: v for k, v in asdict(self).items() if k not in _SINCE_VERSION_2},
+            'version': self.version,
+            **{k: v for k, v in asdict(self).items() if k not in later},
         }
+
+    def to_mark(self) -> dict[str, Any]:
+        """What an adapted config says of itself. It is enough to adapt the original again."""
+        return {name: value for name in _IN_MARK if (value := getattr(self, name)) is not None}
+
+    @classmethod
+    def from_mark(cls, mark: Mapping[str, Any]) -> Decision:
+        return cls(memory_limit_bytes=None, **{k: v for k, v in mark.items() if k in _IN_MARK})
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Decision:
@@ -53,6 +65,11 @@ class Decision:
             )
         known = {each.name: plain[each.name] for each in fields(cls) if each.name in plain}
         return cls(**{**known, 'trials': [Trial(**trial) for trial in plain['trials']]})
+
+
+def units_of(mark: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """What tells one adaptation from another. ``None`` is a config as its user wrote it."""
+    return {name: mark.get(name) for name in _UNITS} if mark else None
 
 
 @dataclass(frozen=True)

@@ -16,17 +16,21 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmadapt._batch import advice, plan_report, report, resume
-from mmadapt._batch.decision import META_KEY, Choice, Decision
+from mmadapt._batch.decision import Choice, Decision, units_of
 from mmadapt._batch.largest_batch import choose_largest_batch
 from mmadapt._batch.options import RECIPE_MODES, Options
 from mmadapt._batch.plan_hook import StepPlanHook
 from mmadapt._batch.planned_recipe import add_recovery, planned_recipe
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.recipe_batch import choose_plan, recipe_batch_of
+from mmadapt._core.edits import MARK_KEY
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.recipe import configured_batch_size, copy_tree
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import adapt
-from mmadapt._engine.config import publish_config
+from mmadapt._engine.config import fallback_without_mmadapt, plain_changes, publish_config
+from mmadapt._engine.progress import DECISION_KEY
+from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
@@ -37,6 +41,14 @@ from mmadapt._memory.meters import CpuMeter, Meter, meter_for
 # On the CPU, malloc keeps freed memory in pieces that a step of another shape cannot use, and a run
 # would creep past its limit. The heap is trimmed when it holds this share of the ceiling.
 _HEAP_SHARE_OF_VARYING_STEPS = 0.8
+# What planning again needs, when a run resumes without the hook that planned it.
+_PLAN_OPTIONS = (
+    'memory_limit',
+    'memory_fraction',
+    'min_batch_size',
+    'max_batch_size',
+    'multiple_of',
+)
 
 
 @HOOKS.register_module()
@@ -96,6 +108,7 @@ class AutoBatchSizeHook(Hook):
             base_batch_size=base_batch_size,
             rules=rules,
         )
+        self._rules = copy_tree(rules) or None
         self._checkpoint: dict[str, Any] | None = None
         self._decision: Decision | None = None
         self.choice: Choice | None = None
@@ -104,27 +117,31 @@ class AutoBatchSizeHook(Hook):
     def before_run(self, runner: Runner) -> None:
         if self._options.mode in RECIPE_MODES:
             add_recovery(runner, self._options.mode, self._options)  # Its own before_run follows.
+        if self._options.mode != 'none':
+            ResumeHook.of(runner)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._checkpoint = resumed_state(checkpoint)
-        mode = self._checkpoint['meta'].get(META_KEY, {}).get('mode')
-        resumes_plan = mode in RECIPE_MODES and RunnerView(runner).is_resumed
-        if resumes_plan and (recovery := add_recovery(runner, mode, self._options)):
-            recovery.before_run(runner)
+        run = RunnerView(runner)
+        earlier = self._earlier(run, self._checkpoint) if run.is_resumed else None
+        if earlier and earlier.mode in RECIPE_MODES:
+            if recovery := add_recovery(runner, earlier.mode, self._options_after(earlier)):
+                recovery.before_run(runner)
+        if earlier or self._options.mode != 'none' or DECISION_KEY in self._checkpoint['meta']:
+            ResumeHook.of(runner)
 
     def before_train(self, runner: Runner) -> None:
-        checkpoint, self._checkpoint = self._checkpoint, None
+        run = RunnerView(runner)
         # load_from without resume is a new run.
-        if checkpoint is not None and not RunnerView(runner).is_resumed:
-            checkpoint = None
-        decided = checkpoint is not None and META_KEY in checkpoint['meta']
-        if self._decision is not None or (self._options.mode == 'none' and not decided):
+        checkpoint, self._checkpoint = self._checkpoint if run.is_resumed else None, None
+        earlier = self._earlier(run, checkpoint) if checkpoint else None
+        if self._decision is not None or (self._options.mode == 'none' and not earlier):
             return
-        if len(RunnerView(runner).hooks(AutoBatchSizeHook)) > 1:
+        if len(run.hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
         adapt.check_runner(runner)
         with preserve_rng():
-            self._adapt(runner, checkpoint)
+            self._adapt(run, earlier, checkpoint)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._trim_above_bytes and host.resident_bytes() > self._trim_above_bytes:
@@ -132,30 +149,51 @@ class AutoBatchSizeHook(Hook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if self._decision is not None:
-            checkpoint['meta'][META_KEY] = self._decision.to_plain()
+            checkpoint['meta'][DECISION_KEY] = self._decision.to_plain()
 
-    def _adapt(self, runner: Runner, checkpoint: dict[str, Any] | None) -> None:
-        run = RunnerView(runner)
-        stored = checkpoint and checkpoint['meta'].get(META_KEY)
-        earlier = Decision.from_plain(stored) if stored else None
-        mode = earlier.mode if earlier else self._options.mode
+    def _earlier(self, run: RunnerView, checkpoint: dict[str, Any]) -> Decision | None:
+        return resume.earlier_decision(run, checkpoint, is_off=self._options.mode == 'none')
+
+    def _options_after(self, earlier: Decision) -> Options:
+        kept = earlier.options if self._options.mode == 'none' else {}
+        return replace(self._options, mode=earlier.mode, **kept)
+
+    def _adapt(
+        self, run: RunnerView, earlier: Decision | None, checkpoint: dict[str, Any] | None
+    ) -> None:
+        runner = run.runner
+        options = self._options_after(earlier) if earlier else self._options
+        is_adapted = earlier is not None and resume.is_adapted(run.recipe, earlier)
         if run.hooks(StepPlanHook):
-            if mode not in RECIPE_MODES:
+            if options.mode not in RECIPE_MODES:
                 raise AdaptError(
-                    f'StepPlanHook fixes the batch, so mode={mode!r} cannot change it. Use the '
-                    'config from which this one was adapted.'
+                    f'StepPlanHook fixes the batch, so mode={options.mode!r} cannot change it. Use '
+                    'the config from which this one was adapted.'
                 )
             run.logger.info('AutoBatchSizeHook leaves the run to the StepPlanHook in its config.')
-            self._decision = earlier
-        elif mode in RECIPE_MODES:
-            self._plan(run, replace(self._options, mode=mode), earlier, checkpoint)
+            if earlier is not None:
+                rescaled = adapt.rescale_run(runner, configured_batch_size(run.recipe), 1.0, 1.0)
+                ResumeHook.of(runner).review(runner, rescaled, ())
+                self._publish(runner, resume.with_config(earlier, rescaled.config), rescaled)
+        elif options.mode in RECIPE_MODES:
+            if is_adapted:
+                raise AdaptError(
+                    'This adapted config has lost its StepPlanHook. Put that back, or resume from '
+                    'the config from which it was adapted.'
+                )
+            self._plan(run, options, earlier, checkpoint)
         elif earlier is not None:
-            self._apply(runner, *resume.follow_decision(runner, earlier), checkpoint)
+            self._apply(runner, *resume.follow_decision(runner, earlier, is_adapted), checkpoint)
         elif checkpoint is not None:
-            text = checkpoint['meta'].get('cfg', '')
-            self._apply(runner, *resume.follow_plain_checkpoint(runner, text, mode), checkpoint)
+            decision, rescaled = resume.follow_plain_checkpoint(runner, checkpoint, options.mode)
+            self._apply(runner, self._completed(run, decision), rescaled, checkpoint)
         else:
             self._resize(run)
+
+    def _completed(self, run: RunnerView, decision: Decision) -> Decision:
+        """Note in a new decision what it was made from."""
+        decision.rules, decision.source = self._rules, units_of(run.recipe.get(MARK_KEY))
+        return decision
 
     def _plan(
         self,
@@ -173,8 +211,18 @@ class AutoBatchSizeHook(Hook):
         if checkpoint is None:
             adapt.check_optimizers(runner)
         self.choice = choice = choose_plan(run, meter, options, earlier)
-        self._apply(runner, choice.decision, planned_recipe(runner, choice, options), checkpoint)
-        hook = StepPlanHook(**choice.decision.plan or {})
+        decision = self._completed(run, choice.decision)
+        decision.options = {name: getattr(options, name) for name in _PLAN_OPTIONS}
+        if earlier is not None:
+            decision.rules = earlier.rules
+            decision.configured_batch_size = earlier.configured_batch_size
+        rescaled = planned_recipe(runner, choice, options)
+        if checkpoint is not None:
+            if earlier is None:
+                resume.check_plan_continues(decision, rescaled)
+            ResumeHook.of(runner).review(runner, rescaled, earlier.changes if earlier else ())
+        self._apply(runner, decision, rescaled, checkpoint)
+        hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
         hook.install(runner, checkpoint)
         plan_report.log_choice(run, choice)
@@ -186,6 +234,11 @@ class AutoBatchSizeHook(Hook):
                 f'base_batch_size={options.base_batch_size} and auto_scale_lr would both '
                 'scale the LR from a base batch. Remove one of them.'
             )
+        if options.base_batch_size not in (None, run.global_batch_size) and MARK_KEY in run.recipe:
+            raise AdaptError(
+                f'This config is adapted already, and base_batch_size={options.base_batch_size} '
+                'would rescale it a second time. Remove that option, or use the original config.'
+            )
         if (meter := _meter_of(run)) is None:
             run.logger.warning(
                 f'AutoBatchSizeHook cannot measure memory on {run.device.type!r} here, and leaves '
@@ -195,7 +248,7 @@ class AutoBatchSizeHook(Hook):
         adapt.check_optimizers(runner)
         advice.warn_of_another_base(run, options, recipe_batch_of(run, None))
         self.choice = choose_largest_batch(run, meter, options)
-        decision = self.choice.decision
+        decision = self._completed(run, self.choice.decision)
         rescaled = adapt.rescale_run(
             runner, decision.batch_size, decision.scale, decision.lr_factor
         )
@@ -211,11 +264,12 @@ class AutoBatchSizeHook(Hook):
         checkpoint: dict[str, Any] | None,
     ) -> None:
         adapt.adapt_runner(runner, rescaled, checkpoint)
-        config_text = publish_config(runner, rescaled.config)
-        decision.changes = decision.changes or [
-            {'setting': change.setting, 'old': change.old, 'new': change.new}
-            for change in rescaled.changes
-        ]
+        decision.changes = decision.changes or plain_changes(rescaled.changes)
+        self._publish(runner, decision, rescaled)
+
+    def _publish(self, runner: Runner, decision: Decision, rescaled: Rescaled) -> None:
+        config = {**rescaled.config, MARK_KEY: decision.to_mark()}
+        config_text = publish_config(runner, config) + fallback_without_mmadapt(config)
         self._decision = decision
         if decision.ceiling_bytes and isinstance(meter_for(RunnerView(runner).device), CpuMeter):
             vary = self.choice is None or self.choice.batches_vary

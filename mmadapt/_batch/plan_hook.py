@@ -17,6 +17,7 @@ from mmadapt._core.plan import StepPlan
 from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import adapt
 from mmadapt._engine.config import buildable_recipe, class_names
+from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
 from mmadapt._engine.virtual_ranks import build_loader_of_ranks
@@ -74,7 +75,11 @@ class StepPlanHook(Hook):
         self._checkpoint: dict[str, Any] | None = None
         self._step: VirtualRanksStep | None = None
 
+    def before_run(self, runner: Runner) -> None:
+        ResumeHook.of(runner)
+
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        ResumeHook.of(runner)
         self._checkpoint = resumed_state(checkpoint)
 
     def before_train(self, runner: Runner) -> None:
@@ -104,7 +109,7 @@ class StepPlanHook(Hook):
             loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
         adapt.adapt_runner(runner, resized, checkpoint, loader)
         if checkpoint is not None:
-            self._check_resumed(run, checkpoint['meta'])
+            self._check_resumed(run, checkpoint)
         self._states = DeviceStates(run.bare_model, self._per_device_state)
         self._step = VirtualRanksStep(
             run.bare_model,
@@ -146,12 +151,16 @@ class StepPlanHook(Hook):
             raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
         return pieces
 
-    def _check_resumed(self, run: RunnerView, meta: Mapping[str, Any]) -> None:
-        total = self._global_batch_size
+    def _check_resumed(self, run: RunnerView, checkpoint: Mapping[str, Any]) -> None:
+        total, meta = self._global_batch_size, checkpoint['meta']
         if PLAN_KEY in meta:
             if (earlier := meta[PLAN_KEY]['global_batch_size']) == total:
                 return
             problem = f'trained on a global batch of {earlier}'
+        elif (earlier := checkpoint['global_batch_size']) is not None:
+            if earlier == total * run.accumulation:
+                return
+            problem = f'took {earlier} samples for an update'
         elif run.counts_iterations:
             problem = 'does not say what global batch it trained on'
         elif meta.get('iter') != meta.get('epoch', 0) * len(run.loader()):

@@ -10,71 +10,174 @@ from typing import Any
 from mmengine.dist import get_world_size
 from mmengine.runner import Runner
 
-from mmadapt._batch.decision import Decision
+from mmadapt._batch.decision import Decision, units_of
+from mmadapt._core.edits import MARK_KEY, find_edits
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size, parse_dumped_config, setting_of
 from mmadapt._core.rescale import Rescaled
 from mmadapt._core.scaling import LR_EXPONENTS, lr_factor
 from mmadapt._engine.adapt import rescale_run
 from mmadapt._engine.config import read_recipe
+from mmadapt._engine.edits import NEW_RUN
+from mmadapt._engine.progress import DECISION_KEY
+from mmadapt._engine.resume_hook import ResumeHook
+from mmadapt._engine.view import RunnerView
+
+_SCHEDULE = ('train_cfg', 'param_scheduler', 'optim_wrapper')
 
 
-def follow_decision(runner: Runner, decision: Decision) -> tuple[Decision, Rescaled]:
-    """Repeat the checkpoint's decision, with the same global batch."""
-    world, global_batch = get_world_size(), decision.batch_size * decision.world_size
-    if global_batch % world:
+def earlier_decision(
+    run: RunnerView, checkpoint: Mapping[str, Any], *, is_off: bool
+) -> Decision | None:
+    """The checkpoint's own decision, or that behind the adapted config which it trained."""
+    meta = checkpoint['meta']
+    if DECISION_KEY in meta:
+        return Decision.from_plain(meta[DECISION_KEY])
+    saved = parse_dumped_config(meta.get('cfg') or '')
+    mark = saved.get(MARK_KEY)
+    if not mark or (is_off and units_of(run.recipe.get(MARK_KEY)) == units_of(mark)):
+        return None
+    decision = Decision.from_mark(mark)
+    if decision.plan is None:  # The config may have been trained on other ranks than it was made.
+        decision.batch_size = configured_batch_size(saved)
+        decision.world_size = checkpoint['world_size'] or get_world_size()
+    return decision
+
+
+def is_adapted(recipe: Mapping[str, Any], decision: Decision) -> bool:
+    """Whether the config is the one that the decision made, or else the one it was made from."""
+    units = units_of(recipe.get(MARK_KEY))
+    if units == units_of(decision.to_mark()):
+        return True
+    if units != decision.source:
+        theirs = "another run than the checkpoint's" if units else 'nothing'
         raise AdaptError(
-            f'The checkpoint trained on a global batch of {global_batch} ({decision.batch_size} on '
-            f'each of {decision.world_size} ranks), which {world} ranks cannot share equally. '
-            f'Resume on a number of ranks that divides {global_batch}, or start a new run with '
-            'load_from.'
+            f"This config is adapted for {theirs}, and is not the one that the checkpoint's run "
+            "started from. Resume from that one, or from that run's adapted_config.py."
         )
-    decision = replace(decision, batch_size=global_batch // world, world_size=world)
-    runner.logger.info(
-        f'AutoBatchSizeHook resumes at batch size {decision.batch_size}, as the checkpoint decided.'
+    return decision.version == 1 and _is_adapted_by_first_release(recipe, decision)
+
+
+def _is_adapted_by_first_release(recipe: Mapping[str, Any], decision: Decision) -> bool:
+    """mmadapt 0.1.0 marked no config. One of its own has none of the values that it replaced."""
+    values = [(setting_of(recipe, c['setting'], c['old']), c) for c in decision.changes]
+    replaced = [change['setting'] for value, change in values if value == change['new']]
+    return bool(replaced) and not any(
+        # Taking the hook out of the list has moved those after it.
+        value == change['old'] and setting_of(recipe, change['setting']) is not None
+        for value, change in values
     )
-    if _is_adapted(read_recipe(runner.cfg), decision):
-        return decision, rescale_run(runner, decision.batch_size, 1.0, 1.0)
-    return decision, rescale_run(runner, decision.batch_size, decision.scale, decision.lr_factor)
 
 
-def _is_adapted(recipe: Mapping[str, Any], decision: Decision) -> bool:
-    """Whether the run resumes from adapted_config.py, or from the config that it dumped."""
-    votes = 0
-    for change in decision.changes:
-        value = setting_of(recipe, change['setting'], change['old'])
-        votes += (value == change['new']) - (value == change['old'])
-    return votes > 0
+def follow_decision(runner: Runner, earlier: Decision, adapted: bool) -> tuple[Decision, Rescaled]:
+    """Repeat the checkpoint's decision, with the same global batch."""
+    recipe = read_recipe(runner.cfg)
+    size = _share_of(earlier.batch_size, earlier.world_size)
+    written = configured_batch_size(recipe)
+    expected = earlier.configured_batch_size
+    if adapted:
+        expected = (recipe.get(MARK_KEY) or {}).get('batch_size', earlier.batch_size)
+    if written != expected and not (adapted and written == size):
+        raise AdaptError(
+            f'The config has batch size {written}, and had {expected} when the checkpoint was '
+            f'saved. A resumed run keeps its global batch, at {size} on each rank here, and '
+            f"rescales the config by itself. Restore {expected}, resume from the run's "
+            f'adapted_config.py, or {NEW_RUN}.'
+        )
+    decision = replace(earlier, batch_size=size, world_size=get_world_size())
+    runner.logger.info(
+        f'AutoBatchSizeHook resumes at batch size {size}, as the checkpoint decided.'
+    )
+    if adapted:
+        rescaled = rescale_run(runner, size, 1.0, 1.0)
+        ResumeHook.of(runner).review(runner, rescaled, _of_batch_size(earlier, written))
+        return with_config(decision, rescaled.config), rescaled
+    rescaled = rescale_run(runner, size, decision.scale, decision.lr_factor)
+    ResumeHook.of(runner).review(
+        runner, rescaled, [*earlier.changes, *_of_batch_size(earlier, written)]
+    )
+    return replace(decision, changes=[]), rescaled
+
+
+def with_config(decision: Decision, config: Mapping[str, Any]) -> Decision:
+    """The decision without the changes that edits to its adapted config have overruled."""
+    holding = [
+        c for c in decision.changes if setting_of(config, c['setting'], c['new']) == c['new']
+    ]
+    return replace(decision, changes=holding)
 
 
 def follow_plain_checkpoint(
-    runner: Runner, config_text: str, mode: str
+    runner: Runner, checkpoint: Mapping[str, Any], mode: str
 ) -> tuple[Decision, Rescaled]:
     """Go on at the batch size of a checkpoint that was made without the hook."""
-    configured = size = configured_batch_size(read_recipe(runner.cfg))
-    saved = parse_dumped_config(config_text)
+    recipe = read_recipe(runner.cfg)
+    configured = trained = configured_batch_size(recipe)
+    saved = parse_dumped_config(checkpoint['meta'].get('cfg') or '')
     with suppress(KeyError, AttributeError):
-        size = configured_batch_size(saved)
+        trained = configured_batch_size(saved)
+    size = _share_of(trained, checkpoint['world_size'] or get_world_size())
     runner.logger.info(
         f'The checkpoint was made without AutoBatchSizeHook, so the run resumes at its own batch '
         f'size of {size}, with no probe.'
     )
     rescaled = rescale_run(runner, size, 1.0, 1.0)
-    if size != configured:
-        # It may have come from adapted_config.py, and then all its lengths were rescaled.
-        scale = size / configured
-        for lr_scaling in LR_EXPONENTS:
-            candidate = rescale_run(runner, size, scale, lr_factor(scale, lr_scaling))
-            if all(setting_of(saved, c.setting) == c.new for c in candidate.changes):
-                rescaled = candidate
-                break
-        else:
-            runner.logger.warning(
-                f'The config has batch size {configured}, and its other settings are left as '
-                f'they are. Check that its lengths in iterations are meant for {size}.'
-            )
+    if configured not in (trained, size) and _schedule_differs(saved, rescaled):
+        rescaled = _as_first_release_adapted(runner, saved, size, trained / configured)
     scaler = rescaled.scaler
     decision = Decision(
         mode, configured, size, scaler.scale, scaler.lr_factor, None, 'checkpoint', get_world_size()
     )
+    changes = _of_batch_size(replace(decision, batch_size=trained), configured)
+    ResumeHook.of(runner).review(runner, rescaled, changes)
     return decision, rescaled
+
+
+def check_plan_continues(decision: Decision, rescaled: Rescaled) -> None:
+    """A checkpoint that was made without the hook trained the config as it is written."""
+    assert decision.plan
+    sections = (*_SCHEDULE, 'auto_scale_lr')
+    if changed := [change.setting for change in rescaled.changes if change.path[0] in sections]:
+        raise AdaptError(
+            f'The checkpoint was made without AutoBatchSizeHook, so a run at a global batch of '
+            f'{decision.plan["global_batch_size"]} cannot continue it: that changes '
+            f'{", ".join(changed)}. Resume it as it was started, or {NEW_RUN}.'
+        )
+
+
+def _share_of(batch_size: int, world_size: int) -> int:
+    world, global_batch = get_world_size(), batch_size * world_size
+    if global_batch % world:
+        raise AdaptError(
+            f'The checkpoint trained on a global batch of {global_batch} ({batch_size} on each of '
+            f'{world_size} ranks), which {world} ranks cannot share equally. Resume on a number '
+            f'of ranks that divides {global_batch}, or {NEW_RUN}.'
+        )
+    return global_batch // world
+
+
+def _of_batch_size(earlier: Decision, written: int) -> list[dict[str, Any]]:
+    """The size of each rank is the hook's doing, and no edit of the user's."""
+    return [
+        {'setting': f'train_dataloader.{key}', 'old': written, 'new': earlier.batch_size}
+        for key in ('batch_size', 'sampler.batch_size', 'batch_sampler.batch_size')
+    ]
+
+
+def _schedule_differs(saved: Mapping[str, Any], rescaled: Rescaled) -> bool:
+    return any(edit.path[0] in _SCHEDULE for edit in find_edits(saved, rescaled.config))
+
+
+def _as_first_release_adapted(
+    runner: Runner, saved: Mapping[str, Any], size: int, scale: float
+) -> Rescaled:
+    """The run may have trained an unmarked adapted_config.py. Then one rescaling gives it whole."""
+    for lr_scaling in LR_EXPONENTS:
+        rescaled = rescale_run(runner, size, scale, lr_factor(scale, lr_scaling))
+        if not _schedule_differs(saved, rescaled):
+            return rescaled
+    raise AdaptError(
+        f'The checkpoint trained at batch size {configured_batch_size(saved)}, and this config has '
+        'another, with another schedule. Nothing says which of the two sizes that schedule is '
+        f"for. Resume from the checkpoint's own config and edit that, or {NEW_RUN}."
+    )

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine import Config
-from mmengine.dist import is_main_process
 from mmengine.registry import HOOKS, MODELS, PARAM_SCHEDULERS
 from mmengine.runner import Runner
 
 from mmadapt._core import rules
-from mmadapt._core.recipe import copy_tree, lookup, type_name
+from mmadapt._core.recipe import copy_tree, hook_specs, lookup, type_name
 from mmadapt._core.rescale import Change
 
 _REGISTRIES = {'scheduler': PARAM_SCHEDULERS, 'hook': HOOKS, 'model': MODELS}
+# mmengine's error for a type that it cannot find begins with that type.
+_NEEDS_MMADAPT = 'Install mmadapt to train this config, as it'
 _REBUILT_KEYS = (
     'train_dataloader',
     'train_cfg',
@@ -39,6 +39,10 @@ def buildable_recipe(config: Config, changes: Sequence[Change] = ()) -> dict[str
         if change.path[0] in recipe:
             lookup(recipe, change.path[:-1])[change.path[-1]] = change.new
     return recipe
+
+
+def plain_changes(changes: Sequence[Change]) -> list[dict[str, Any]]:
+    return [{'setting': each.setting, 'old': each.old, 'new': each.new} for each in changes]
 
 
 def class_names(cls: type) -> list[str]:
@@ -67,7 +71,9 @@ def lineage(role: str, spec: Mapping[str, Any]) -> Sequence[str]:
 
 
 def publish_config(runner: Runner, recipe: Mapping[str, Any]) -> str:
-    """Make the Runner, its checkpoints and its dumped configs describe the run as it now is.
+    """Make the Runner, its checkpoints and its visualizer describe the run as it now is.
+
+    The work directory's copy of the config stays the user's own.
 
     Returns:
         The config as Python source.
@@ -76,14 +82,39 @@ def publish_config(runner: Runner, recipe: Mapping[str, Any]) -> str:
     formats = runner.cfg._format_python_code
     text = Config(dict(recipe), format_python_code=formats).pretty_text
     runner.cfg = Config(dict(recipe), text, source, format_python_code=formats)
-    formatted = _FormattedConfig(dict(recipe), text, source)
     runner.message_hub.update_info('cfg', text)
-    runner.visualizer.add_config(formatted)
-    dumped = os.path.join(runner.work_dir, os.path.basename(source or f'{runner.timestamp}.py'))
-    # A config that lives in the work directory is the user's only copy of the recipe.
-    if is_main_process() and os.path.realpath(dumped) != os.path.realpath(source or ''):
-        formatted.dump(dumped)
+    runner.visualizer.add_config(_FormattedConfig(dict(recipe), text, source))
     return text
+
+
+def fallback_without_mmadapt(recipe: Mapping[str, Any]) -> str:
+    """Lines that end a config's text, if it has hooks that only mmadapt provides."""
+    own = [
+        (path, spec['type'])
+        for path, spec in hook_specs(recipe)
+        if getattr(resolve('hook', spec), '__module__', '').startswith('mmadapt.')
+    ]
+    if not own:
+        return ''
+    lines = [
+        f'default_hooks.pop({path[1]!r}, None)' for path, _ in own if path[0] != 'custom_hooks'
+    ]
+    if kinds := [kind for path, kind in own if path[0] == 'custom_hooks']:
+        lines.append(f"custom_hooks = [h for h in custom_hooks if h['type'] not in {kinds!r}]")
+    if 'mmadapt' in str(recipe.get('custom_imports')):
+        lines.append("custom_imports['allow_failed_imports'] = True")
+    # Two keys, so that a config which inherits this one and replaces either still cannot train.
+    lines += [
+        f'train_cfg = dict(type={_NEEDS_MMADAPT!r})',
+        f'optim_wrapper = dict(constructor={_NEEDS_MMADAPT!r})',
+        'resume = False',
+    ]
+    # An import statement would make mmengine read the file as a pure-Python config.
+    return (
+        '\n\n# Where mmadapt is not installed, this config can be tested but not trained.\n'
+        "if __import__('importlib.util').util.find_spec('mmadapt') is None:\n"
+        + ''.join(f'    {line}\n' for line in lines)
+    )
 
 
 class _FormattedConfig(Config):

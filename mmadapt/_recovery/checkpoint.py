@@ -1,6 +1,9 @@
-"""The checkpoint of a run that stops for want of memory, and resuming from it."""
+"""The checkpoint of a run that stops for want of memory."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
 
 from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
@@ -9,72 +12,119 @@ from mmengine.runner import Runner
 
 from mmadapt._engine import mid_epoch
 from mmadapt._engine.optim import wrappers_of
+from mmadapt._engine.resume_hook import ResumeHook
+from mmadapt._engine.saved_rng import save_generators
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
-
-_PROGRESS_KEY = 'mmadapt_oom'
+from mmadapt._step.backup import TensorCopies
 
 
 class CheckpointOnStop(Hook):
     """Follows a run, so that it can be saved at any step and taken up at the same batch."""
 
-    def __init__(self) -> None:
-        self._resumed_progress: dict | None = None
-        self._training = False
-
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._resumed_progress = checkpoint.get('meta', {}).get(_PROGRESS_KEY)
+        ResumeHook.of(runner)
 
     def before_train(self, runner: Runner) -> None:
-        self._training = True
-
-    def after_train(self, runner: Runner) -> None:
-        self._training = False
-
-    def before_train_epoch(self, runner: Runner) -> None:
-        self._epoch_start = mid_epoch.SchedulePosition(runner)
-        progress, self._resumed_progress = self._resumed_progress, None
-        if not progress or not RunnerView(runner).is_resumed or not progress['batches_done']:
-            return
-        if (progress['epoch_start'], progress['epoch_length']) == (
-            runner.iter,
-            len(runner.train_dataloader),
-        ):
-            runner.logger.info(
-                f'Passing over the {progress["batches_done"]} batches of this epoch that were '
-                'trained before memory ran out.'
-            )
-            mid_epoch.skip_first_batches(runner, progress['batches_done'])
+        # A hook of its own, which comes after all others whatever this one's priority is.
+        ResumeHook.of(runner)
+        if isinstance(runner, Runner) and not RunnerView(runner).hooks(_StopPointHook):
+            runner.register_hook(_StopPointHook())
 
     def save_on_stop(self, runner: Runner, loop: str, weights_intact: bool) -> str:
         """Write a checkpoint if that is sound, and say what was done."""
-        if not self._training:
+        run = RunnerView(runner)
+        follower = next((hook for hook in run.hooks(_StopPointHook) if hook.is_training), None)
+        if follower is None:
             return ''
         if not weights_intact:
             return 'No checkpoint was saved, because the weights may be half updated.'
         if _is_sharded(runner):
             return 'No checkpoint was saved, because one rank does not hold all of the state.'
-        position, meta = mid_epoch.SchedulePosition(runner), {}
-        if loop == 'train' and not RunnerView(runner).counts_iterations:
-            # mmengine can only resume an epoch from its start, so the schedule must stand there.
-            position = self._epoch_start
-            only_in_gradients = runner.iter % RunnerView(runner).accumulation
-            meta[_PROGRESS_KEY] = dict(
-                epoch_start=position.iter,
-                epoch_length=len(runner.train_dataloader),
-                batches_done=max(0, runner.iter - only_in_gradients - position.iter),
-            )
+        resume_hook = ResumeHook.of(runner)
         try:
-            runner.model.zero_grad()
-            release_cached_memory(RunnerView(runner).device)
+            if run.is_wrapped or runner.iter % run.accumulation == 0:
+                runner.model.zero_grad()  # DDP's may hold a part of the failed batch.
+            release_cached_memory(run.device)
             if loop == 'val':
                 mid_epoch.leave_validation(runner)
-            path = mid_epoch.save_from_this_rank(
-                runner, position, f'oom_iter_{runner.iter}.pth', meta
-            )
+            position, resume_hook.stop = follower.stop_point(runner, loop)
+            path = mid_epoch.save_from_this_rank(runner, position, f'oom_iter_{runner.iter}.pth')
         except Exception as error:  # the OOM is the news, so this must not replace it
             return f'Saving a checkpoint failed too ({type(error).__name__}: {error}).'
+        finally:
+            resume_hook.stop = {}
         return f'Saved {path}; continue from it with --resume.'
+
+
+@dataclass
+class _Point:
+    """A moment between two iterations: the schedule to save, and the progress beside it."""
+
+    position: mid_epoch.SchedulePosition
+    progress: dict[str, Any]
+    buffers: TensorCopies | None = None
+
+
+class _StopPointHook(Hook):
+    """Remembers the moment from which a run that stopped now would go on."""
+
+    priority = 'LOWEST'
+    batch_size_rules: dict[str, str] = {}
+
+    def __init__(self) -> None:
+        self.is_training = False
+        self._generators: dict[str, Any] | None = None
+        self._window_start: _Point | None = None
+
+    def before_train(self, runner: Runner) -> None:
+        self.is_training = True
+
+    def after_train(self, runner: Runner) -> None:
+        self.is_training, self._window_start = False, None
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        self._epoch_position = mid_epoch.SchedulePosition(runner)
+        self._note_generators(runner)
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        run = RunnerView(runner)
+        # Each rank accumulates gradients of its own, so there the window has to be repeated.
+        if run.is_wrapped and (counts := run.accumulation) > 1:
+            if runner.iter % counts == 0 or self._window_start is None:
+                self._window_start = self._before_iteration(runner)
+                self._window_start.buffers = TensorCopies(run.bare_model.buffers(), on_host=False)
+
+    def _note_generators(self, runner: Runner, **_: Any) -> None:
+        """Before the next batch is loaded, which draws from them."""
+        if get_world_size() == 1:
+            self._generators = save_generators()
+
+    after_train_iter = before_val = after_val = _note_generators  # type: ignore[assignment]
+
+    def stop_point(
+        self, runner: Runner, loop: str
+    ) -> tuple[mid_epoch.SchedulePosition, dict[str, Any]]:
+        """Where to save the run. The model's buffers go back to there too."""
+        point = self._window_start
+        if point is not None and point.buffers and runner.iter % RunnerView(runner).accumulation:
+            point.buffers.restore()
+            return point.position, {**point.progress, 'ema_iter': runner.iter}
+        if loop == 'train':
+            point = self._before_iteration(runner)
+            return point.position, point.progress
+        return mid_epoch.SchedulePosition(runner), dict(
+            validated=False, generators=self._generators
+        )
+
+    def _before_iteration(self, runner: Runner) -> _Point:
+        progress: dict[str, Any] = dict(validated=True, generators=self._generators)
+        start = ResumeHook.of(runner).epoch_start
+        if RunnerView(runner).counts_iterations or start is None:
+            return _Point(mid_epoch.SchedulePosition(runner), progress)
+        # mmengine alone resumes an epoch from its start, so the schedule must stand there.
+        progress.update(epoch_start=start, batches_done=runner.iter - start)
+        return _Point(self._epoch_position, progress)
 
 
 def _is_sharded(runner: Runner) -> bool:

@@ -1,0 +1,73 @@
+"""What a checkpoint needs beside mmengine's own entries, for its run to go on unchanged."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from mmengine.runner import Runner, find_latest_checkpoint
+
+from mmadapt._core.errors import AdaptError
+
+DECISION_KEY = 'mmadapt'  # in the checkpoint's meta
+PROGRESS_KEY = 'mmadapt_progress'  # beside its meta, since it can be as large as the weights
+_VERSION = 1
+_FIRST_RELEASE_KEY = 'mmadapt_oom'
+_OF_MMENGINE = ('meta', 'has_optimizer', 'has_schedulers')
+
+
+@dataclass
+class Progress:
+    """See docs/resuming.md for the fields. The defaults are those of mmengine's own checkpoints."""
+
+    world_size: int | None = None
+    global_batch_size: int | None = None
+    accumulation: int | None = None
+    epoch_length: int | None = None
+    sampler_seed: int | None = None
+    epoch_start: int = 0
+    batches_done: int | None = None
+    validated: bool = True
+    ema_iter: int = 0
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    generators: dict[str, Any] | None = None
+    command_line: dict[str, str] = field(default_factory=dict)
+
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    has_optimizer: bool = True
+    has_schedulers: bool = True
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            'version': _VERSION,
+            **{name: value for name, value in vars(self).items() if name not in _OF_MMENGINE},
+        }
+
+
+def read_progress(runner: Runner, checkpoint: Mapping[str, Any]) -> Progress:
+    plain = checkpoint.get(PROGRESS_KEY) or _of_first_release(runner, checkpoint)
+    if plain.get('version', _VERSION) != _VERSION and runner._resume:
+        raise AdaptError(
+            f"The checkpoint's record of its progress has version {plain['version']!r}, and this "
+            f'mmadapt reads version {_VERSION}. Upgrade mmadapt to resume it.'
+        )
+    return Progress(
+        **{each.name: plain[each.name] for each in fields(Progress) if each.name in plain},
+        meta=checkpoint.get('meta', {}),
+        has_optimizer='optimizer' in checkpoint,
+        has_schedulers='param_schedulers' in checkpoint,
+    )
+
+
+def _of_first_release(runner: Runner, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The progress in an ``oom_iter_N.pth`` of mmadapt 0.1.0."""
+    info = checkpoint.get('message_hub', {}).get('runtime_info', {})
+    if mid_epoch := checkpoint.get('meta', {}).get(_FIRST_RELEASE_KEY):
+        return {**mid_epoch, 'ema_iter': info.get('iter', 0)}
+    if runner._resume and info.get('loop_stage') == 'val':
+        path = runner._load_from or find_latest_checkpoint(runner.work_dir) or ''
+        return {'validated': not os.path.basename(path).startswith('oom_iter_')}
+    return {}
