@@ -125,7 +125,8 @@ class AutoBatchSizeHook(Hook):
         run = RunnerView(runner)
         earlier = self._earlier(run, self._checkpoint) if run.is_resumed else None
         if earlier and earlier.mode in RECIPE_MODES:
-            if recovery := add_recovery(runner, earlier.mode, self._options_after(earlier)):
+            recovery = add_recovery(runner, earlier.mode, self._options_after(earlier))
+            if recovery is not None:
                 recovery.before_run(runner)
         if earlier or self._options.mode != 'none' or DECISION_KEY in self._checkpoint['meta']:
             ResumeHook.of(runner)

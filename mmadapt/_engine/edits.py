@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 
 from mmadapt._core.edits import MARK_KEY, Edit, find_edits
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.recipe import lookup, parse_dumped_config
+from mmadapt._core.recipe import lookup, nested_dicts, parse_dumped_config, type_name
 from mmadapt._core.rescale import Change, Rescaled
 from mmadapt._engine.config import plain_changes, read_recipe
 from mmadapt._engine.progress import DECISION_KEY, Progress
@@ -61,11 +61,36 @@ def review_edits(
             'The checkpoint and the config differ in whether the loop counts epochs or '
             f'iterations. Restore train_cfg, or {NEW_RUN}.'
         )
+    was, is_on = (bool((each.get('auto_scale_lr') or {}).get('enable')) for each in (then, now))
+    if was != is_on:
+        raise AdaptError(
+            f"The checkpoint's run had auto_scale_lr.enable={was}. Resume "
+            f"{'with' if was else 'without'} --auto-scale-lr, and edit the optimizer's lr to "
+            'change the learning rate.'
+        )
     for edit in edits:
         if edit.is_by_user:
             _check_command_line(edit, progress.command_line, command_line)
             _check_edit(runner, edit, rescaled.scaler.scale if rescaled else 1)
     return edits
+
+
+def check_optimizer_kinds(runner: Runner, progress: Progress) -> None:
+    """Call it before the checkpoint's state reaches the optimizer, which may fail on it."""
+    configs = (parse_dumped_config(progress.meta.get('cfg') or ''), read_recipe(runner.cfg))
+    then, now = (
+        sorted(
+            type_name(spec)
+            for path, spec in nested_dicts(config.get('optim_wrapper'))
+            if path[-1:] == ('optimizer',)
+        )
+        for config in configs
+    )
+    if then and now and then != now:
+        raise AdaptError(
+            f'The checkpoint holds the state of {", ".join(then)}, which {", ".join(now)} cannot '
+            f'take up. Restore the optimizer, or {NEW_RUN}.'
+        )
 
 
 def log_edits(runner: Runner, edits: Sequence[Edit]) -> None:
@@ -120,16 +145,6 @@ def _check_edit(runner: Runner, edit: Edit, scale: float) -> None:
             f'{edit.setting}={edit.old!r} is what AutoBatchSizeHook made of {edit.written_old!r}, '
             f'and it would be rescaled again, to {edit.new!r}. Restore {edit.written_old!r} to go '
             'on as before, or make the edit in adapted_config.py and resume from that file.'
-        )
-    if edit.path[0] == 'optim_wrapper' and edit.path[-1] == 'optimizer':
-        raise AdaptError(
-            f"Another optimizer cannot take up the checkpoint's state ({edit}). Restore it, or "
-            f'{NEW_RUN}.'
-        )
-    if edit.setting == 'auto_scale_lr.enable' and bool(edit.old) != bool(edit.new):
-        raise AdaptError(
-            f"The checkpoint's run had auto_scale_lr.enable={bool(edit.old)}. Resume with the "
-            "same, and edit the optimizer's lr to change the learning rate."
         )
     if edit.is_of_length:
         by_epoch = edit.path[-1] == 'max_epochs'

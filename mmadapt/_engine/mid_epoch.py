@@ -22,6 +22,7 @@ from mmadapt._engine.loader import index_sampler, install_train_loader, rebuild_
 from mmadapt._engine.optim import flat_schedulers, group_settings, groups_of
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.progress import Progress
+from mmadapt._engine.schedule import stepping_without_updates
 from mmadapt._engine.view import RunnerView
 
 
@@ -136,8 +137,9 @@ def skip_first_batches(
     def skip(batch_idx: int, data_batch: Any) -> None:
         if loop.iter == epoch_start + batch_idx:
             set_iteration(runner, loop.iter + 1)
-            for scheduler in flat_schedulers(runner.param_schedulers):
-                if not scheduler.by_epoch:
+            schedulers = flat_schedulers(runner.param_schedulers)
+            with stepping_without_updates():
+                for scheduler in (each for each in schedulers if not each.by_epoch):
                     scheduler.step()
         if batch_idx + 1 == count:
             patch.undo()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from mmadapt._core.edits import Edit
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import mid_epoch, schedule
-from mmadapt._engine.edits import NEW_RUN, log_edits, review_edits
+from mmadapt._engine.edits import NEW_RUN, check_optimizer_kinds, log_edits, review_edits
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.progress import PROGRESS_KEY, Progress, read_progress
 from mmadapt._engine.rng import RngState
@@ -27,6 +27,7 @@ class ResumeHook(Hook):
 
     Attributes:
         command_line: The option behind each setting that ``mmadapt train`` has overridden.
+        epoch_start: The iterations before the epoch that is under way, if one is.
         stop: What differs from the present in the next checkpoint, if a failure writes it.
     """
 
@@ -40,12 +41,12 @@ class ResumeHook(Hook):
         self._loaded: Progress | None = None
         self._edits: list[Edit] | None = None
         self._run: Progress | None = None
-        self._epoch_start: int | None = None
+        self.epoch_start: int | None = None
         self._validated_iter: int | None = None
 
     @classmethod
     def of(cls, runner: Runner) -> ResumeHook:
-        """The Runner's own. One that is attached during a call of the hooks still gets that call."""
+        """The Runner's own. One attached during a call of the hooks still gets that call."""
         if hooks := RunnerView(runner).hooks(cls):
             return hooks[0]
         hook = cls()
@@ -63,9 +64,9 @@ class ResumeHook(Hook):
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._loaded, self._edits = read_progress(runner, checkpoint), None
-        # Now, before any hook builds on the loader.
         if runner._resume and _has_known_loop(runner):
-            mid_epoch.restore_order(runner, self._loaded)
+            check_optimizer_kinds(runner, self._loaded)
+            mid_epoch.restore_order(runner, self._loaded)  # before any hook builds on the loader
 
     def before_train(self, runner: Runner) -> None:
         run, loaded = RunnerView(runner), self._loaded
@@ -87,7 +88,7 @@ class ResumeHook(Hook):
 
     def before_train_epoch(self, runner: Runner) -> None:
         loaded, self._loaded = self._loaded, None
-        self._epoch_start = runner.iter
+        self.epoch_start = runner.iter
         if loaded is None or self._run is None:
             return
         _go_on(runner, loaded)
@@ -96,14 +97,14 @@ class ResumeHook(Hook):
         if RunnerView(runner).counts_iterations:
             _before_first_batch(runner, restore)
         elif loaded.batches_done:
-            self._epoch_start = loaded.epoch_start
+            self.epoch_start = loaded.epoch_start
             runner.logger.info(
                 f'Passing over the {loaded.batches_done} batches of this epoch that are trained.'
             )
             mid_epoch.skip_first_batches(runner, loaded.epoch_start, loaded.batches_done, restore)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        self._epoch_start = None
+        self.epoch_start = None
 
     def before_val(self, runner: Runner) -> None:
         if self._run is not None:
@@ -112,20 +113,15 @@ class ResumeHook(Hook):
     def after_train(self, runner: Runner) -> None:
         self._run = None
 
-    @property
-    def epoch_start(self) -> int | None:
-        """The iterations before the epoch that is under way, if one is."""
-        return self._epoch_start
-
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if self._run is None:
             return
         run, meta = RunnerView(runner), checkpoint['meta']
         progress = replace(self._run, validated=self._validated_iter == meta['iter'])
         by_epoch = not run.counts_iterations
-        if by_epoch and self._epoch_start is not None and meta['epoch'] == runner.epoch:
-            progress.epoch_start, progress.validated = self._epoch_start, True
-            progress.batches_done = meta['iter'] - self._epoch_start
+        if by_epoch and self.epoch_start is not None and meta['epoch'] == runner.epoch:
+            progress.epoch_start, progress.validated = self.epoch_start, True
+            progress.batches_done = meta['iter'] - self.epoch_start
         if get_world_size() == 1:  # The other ranks have their own of both, and take no part here.
             progress.generators = save_generators()
             if 'optimizer' in checkpoint and run.accumulation > 1:
@@ -218,7 +214,7 @@ def _go_on(runner: Runner, loaded: Progress) -> None:
         runner.val_loop.run()
 
 
-def _before_first_batch(runner: Runner, call: Any) -> None:
+def _before_first_batch(runner: Runner, call: Callable[[], None]) -> None:
     """Between passing over the past batches and loading the next, the loop only calls this."""
 
     def train(*args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mmengine.runner import Runner
@@ -99,7 +100,7 @@ def _moves_schedule(runner: Runner, edit: Edit) -> bool:
     if edit.path[0] == 'optim_wrapper':
         return not set(edit.path) & set(_NOT_IN_GROUPS)
     if edit.path[0] == 'auto_scale_lr' or (edit.is_of_batch and edit.is_by_user):
-        return bool((runner.auto_scale_lr or {}).get('enable')) or edit.path == ('auto_scale_lr',)
+        return bool((runner.auto_scale_lr or {}).get('enable'))
     return edit.path[0] == 'param_scheduler' or edit.is_of_length
 
 
@@ -121,13 +122,19 @@ def _start_over(runner: Runner, recipe: Mapping[str, Any], edits: Sequence[Edit]
         runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
 
 
+@contextmanager
+def stepping_without_updates() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings('ignore', 'Detected call of `scheduler.step')
+        yield
+
+
 def _advance(runner: Runner, schedulers: Sequence[Any]) -> None:
     """Step new schedulers to the present, in the order in which ParamSchedulerHook would have."""
     epochs = 0 if RunnerView(runner).counts_iterations else runner.epoch
     ends = [min((epoch + 1) * len(runner.train_dataloader), runner.iter) for epoch in range(epochs)]
     by_iteration = [each for each in schedulers if not each.by_epoch]
-    with warnings.catch_warnings():
-        warnings.filterwarnings('ignore', 'Detected call of `scheduler.step')
+    with stepping_without_updates():
         for epoch, (start, end) in enumerate(zip([0, *ends], [*ends, runner.iter])):
             for _ in range(start, end):
                 for scheduler in by_iteration:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ class CheckpointOnStop(Hook):
             return 'No checkpoint was saved, because one rank does not hold all of the state.'
         resume_hook = ResumeHook.of(runner)
         try:
-            if run.is_wrapped or runner.iter % run.accumulation == 0:
+            if run.is_wrapped or not _is_inside_window(runner):
                 runner.model.zero_grad()  # DDP's may hold a part of the failed batch.
             release_cached_memory(run.device)
             if loop == 'val':
@@ -70,7 +71,7 @@ class _StopPointHook(Hook):
     """Remembers the moment from which a run that stopped now would go on."""
 
     priority = 'LOWEST'
-    batch_size_rules: dict[str, str] = {}
+    batch_size_rules: Mapping[str, str] = {}
 
     def __init__(self) -> None:
         self.is_training = False
@@ -90,10 +91,11 @@ class _StopPointHook(Hook):
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         run = RunnerView(runner)
         # Each rank accumulates gradients of its own, so there the window has to be repeated.
-        if run.is_wrapped and (counts := run.accumulation) > 1:
-            if runner.iter % counts == 0 or self._window_start is None:
-                self._window_start = self._before_iteration(runner)
-                self._window_start.buffers = TensorCopies(run.bare_model.buffers(), on_host=False)
+        if not run.is_wrapped or run.accumulation == 1:
+            return
+        if self._window_start is None or not _is_inside_window(runner):
+            self._window_start = self._before_iteration(runner)
+            self._window_start.buffers = TensorCopies(run.bare_model.buffers(), on_host=False)
 
     def _note_generators(self, runner: Runner, **_: Any) -> None:
         """Before the next batch is loaded, which draws from them."""
@@ -107,7 +109,7 @@ class _StopPointHook(Hook):
     ) -> tuple[mid_epoch.SchedulePosition, dict[str, Any]]:
         """Where to save the run. The model's buffers go back to there too."""
         point = self._window_start
-        if point is not None and point.buffers and runner.iter % RunnerView(runner).accumulation:
+        if point is not None and point.buffers and _is_inside_window(runner):
             point.buffers.restore()
             return point.position, {**point.progress, 'ema_iter': runner.iter}
         if loop == 'train':
@@ -125,6 +127,11 @@ class _StopPointHook(Hook):
         # mmengine alone resumes an epoch from its start, so the schedule must stand there.
         progress.update(epoch_start=start, batches_done=runner.iter - start)
         return _Point(self._epoch_position, progress)
+
+
+def _is_inside_window(runner: Runner) -> bool:
+    """Whether some iterations have gone into the gradients only, and not into the weights yet."""
+    return runner.iter % RunnerView(runner).accumulation != 0 and runner.iter < runner.max_iters
 
 
 def _is_sharded(runner: Runner) -> bool:

@@ -9,7 +9,7 @@ from mmengine import Config
 from mmadapt._core.errors import AdaptError
 from tests.batch.toys import Run, epoch_recipe, iteration_recipe, with_hook
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'quick_collections')
 FIXTURES = Path(__file__).parent / 'fixtures'
 # At k = 4, the first checkpoint of each is inside the warmup and the second is after it.
 either_loop = pytest.mark.parametrize(
@@ -61,13 +61,23 @@ def test_resuming_from_the_adapted_config_never_rescales_twice(tmp_path, recipe,
 
 
 @either_loop
-def test_a_checkpoint_without_the_hook_resumes_at_its_own_size(tmp_path, recipe, checkpoints):
+def test_a_stock_run_of_the_adapted_config_resumes_from_either(tmp_path, recipe, checkpoints):
     adapted = Run(with_hook(recipe(), max_scale=4), tmp_path / 'hook').adapted_config
     whole = Run(adapted, tmp_path / 'whole')
     for name, cfg in (('same', adapted), ('original', recipe())):
         resumed = resume(with_hook(cfg), whole.folder / checkpoints[0], tmp_path / name)
         assert_continues(resumed, whole, 4)
-        assert 'made without AutoBatchSizeHook' in resumed.log
+
+
+@either_loop
+def test_a_checkpoint_without_the_hook_resumes_at_its_own_size(tmp_path, recipe, checkpoints):
+    whole = Run(recipe(), tmp_path / 'whole')
+    cfg = with_hook(recipe())
+    cfg.train_dataloader.batch_size = 8
+    name = 'epoch_1.pth' if recipe is epoch_recipe else 'iter_16.pth'
+    resumed = resume(cfg, whole.folder / name, tmp_path / 'resumed')
+    assert_continues(resumed, whole, 16)
+    assert 'made without AutoBatchSizeHook' in resumed.log
 
 
 def test_load_from_alone_is_a_new_run(tmp_path):
