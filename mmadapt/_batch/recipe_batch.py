@@ -28,10 +28,22 @@ from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy
 
 
-def recipe_batch_of(run: RunnerView, base_batch_size: int | None) -> RecipeBatch:
-    """What the run's recipe was tuned for, alike on every rank."""
-    path = run.runner.cfg.filename
-    file = read_inheritance(path) if path and os.path.isfile(path) else None
+def recipe_batch_of(
+    run: RunnerView, base_batch_size: int | None, *, required: bool = False
+) -> RecipeBatch:
+    """What the run's recipe was tuned for, alike on every rank.
+
+    Unless the answer is ``required``, files that no longer load are left out of it.
+    """
+    path, file = run.runner.cfg.filename, None
+    try:
+        file = read_inheritance(path) if path and os.path.isfile(path) else None
+    except Exception as error:
+        if required and base_batch_size is None:
+            raise AdaptError(
+                f'{path} cannot be read again to find what it was tuned for ({error!r}). Set '
+                'base_batch_size.'
+            ) from error
     found = find_recipe_batch(run.recipe, file, get_world_size(), base_batch_size)
     return all_gather_object(found)[0]
 
@@ -43,7 +55,7 @@ def choose_plan(
     world = get_world_size()
     batch, target = _resumed_batch(earlier) if earlier else _new_batch(run, options)
     run.logger.info(plan_report.describe_recipe(batch, target, resumed=earlier is not None))
-    if target.global_batch_size % world or (options.mode == 'exact' and target.devices % world):
+    if target.global_batch_size % world:
         raise AdaptError(plan_report.cannot_share(target, world, resumed=earlier is not None))
     share = target.global_batch_size // world
     sizes = constraints.piece_sizes(run, options, share)
@@ -80,14 +92,14 @@ def choose_plan(
         recipe=asdict(batch),
         plan=_hook_options(best, traits, target, share),
         plans=[{**vars(t), 'remedies': [*map(str, t.remedies)]} for t in search.tried.values()],
-        differences=differences.differences(traits, target, best.piece_size, world),
+        differences=differences.differences(traits, target, best.piece_size, world, exact=False),
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
 
 
 def _new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
-    batch = recipe_batch_of(run, options.base_batch_size)
+    batch = recipe_batch_of(run, options.base_batch_size, required=True)
     if options.mode == 'exact':
         return batch, Target(batch.devices, batch.batch_size)
     samples = None
@@ -142,7 +154,7 @@ def _choose_exact(
     search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
 ) -> PlanTrial | None:
     size = differences.exact_piece_size(traits, target, share)
-    if found := differences.differences(traits, target, size, get_world_size()):
+    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
         raise AdaptError(plan_report.not_exact(found, target))
     if size not in sizes:
         raise AdaptError(

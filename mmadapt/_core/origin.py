@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,13 +40,20 @@ class Settings:
         )
         specs = [spec for _, spec in nested_dicts(wrapper)]
         return cls(
-            lrs=tuple(spec['lr'] for spec in specs if 'lr' in spec),
+            lrs=tuple(_as_number(spec['lr']) for spec in specs if 'lr' in spec),
             batch_size=_whole(loader_batch_size(loader)) if loader else None,
             accumulation=max(spec.get('accumulative_counts', 1) for spec in specs),
             base_batch_size=_whole(rule.get('base_batch_size')),
             scales_lr=bool(rule.get('enable')),
             max_iters=loop.get('max_iters'),
         )
+
+
+def _as_number(lr: Any) -> Any:
+    """PyYAML reads ``1e-2`` as text, and the command line as a number."""
+    with suppress(TypeError, ValueError):
+        return float(lr)
+    return lr
 
 
 def _whole(value: Any) -> int | None:
@@ -156,7 +164,7 @@ def find_recipe_batch(
         return _on_users_clock(found, holding[0].tuned, now)
     note = ''
     if clues and (retuned := clues[0].voided_by()):
-        place = os.path.basename(retuned.path) or 'the command line'
+        place = os.path.basename(retuned.path) or 'an option or a script'
         note = f'{clues[0].source} says {clues[0].total}, but {place} sets another LR'
     return RecipeBatch(world_size, now.batch_size or 1, now.accumulation, note=note)
 
@@ -196,12 +204,6 @@ def _from_clue(clue: _Clue, further: Sequence[_Clue]) -> RecipeBatch:
     tuned, total = clue.tuned, clue.total
     size = clue.batch_size or tuned.batch_size or 1
     published = any(file.published for file in clue.chain)
-    if not clue.batch_size and published:
-        files = reversed(clue.chain)
-        first = next((f.settings for f in files if f.settings.lrs and f.settings.batch_size), tuned)
-        # The authors retuned for another batch size on the same devices.
-        if first.lrs != tuned.lrs and first.batch_size and total % first.batch_size == 0:
-            total = total // first.batch_size * size
     # Beside a user's own base_batch_size, accumulation is there to reach it.
     accumulation = tuned.accumulation if published or clue.batch_size else 1
     other_kind = [other for other in further if bool(other.batch_size) != bool(clue.batch_size)]
