@@ -17,6 +17,7 @@ from mmadapt._cli.launcher import (
     close_process_group,
 )
 from mmadapt._cli.paths import expand_path
+from mmadapt._cli.resume import make_resumable, overridden_settings
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import type_name
 from mmadapt._engine.lr_trace import scheduler_cfgs
@@ -47,7 +48,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    build_runner(configure(args)).train()
+    runner = build_runner(configure(args))
+    make_resumable(runner, overridden_settings(args))
+    runner.train()
     close_process_group()
 
 

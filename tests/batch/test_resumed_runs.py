@@ -113,6 +113,35 @@ def test_workers_draw_alike_in_a_run_with_no_seed(tmp_path, stop):
     assert_same_end(resumed, Run(cfg, tmp_path / 'whole', by_command=False))
 
 
+@pytest.fixture
+def one_rank_of_ddp(tmp_path):
+    torch.distributed.init_process_group(
+        'gloo', init_method=f'file://{tmp_path}/store', rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason='the rank is a CPU process')
+@pytest.mark.usefixtures('one_rank_of_ddp')
+@pytest.mark.parametrize(
+    ('make', 'stop'),
+    [
+        (toys.epoch_recipe, ('backward', 5)),
+        (toys.epoch_recipe, ('validation', 0)),
+        (toys.iteration_recipe, ('forward', 5)),
+    ],
+)
+def test_under_ddp_an_unfinished_window_is_repeated_even_across_epochs(tmp_path, make, stop):
+    cfg = make(model=MODEL, launcher='pytorch')
+    cfg.custom_hooks.append(RECOVERY)
+    cfg.train_dataloader.dataset.length, cfg.optim_wrapper.accumulative_counts = 16, 3
+    Run(cfg, tmp_path / 'stopped', stop=stop)
+    resumed = Run(cfg, tmp_path / 'stopped', resume=True)
+    assert len(resumed.trace.sizes) == resumed.runner.max_iters - 3
+    assert_same_end(resumed, Run(cfg, tmp_path / 'whole'))
+
+
 def test_an_oom_in_the_last_validation_still_leaves_its_best_checkpoint(tmp_path):
     saving = dict(type='CheckpointHook', save_best='toy/score', rule='greater')
     cfg = toys.epoch_recipe(

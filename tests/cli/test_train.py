@@ -79,6 +79,31 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(resume):
     assert resumed['weights'] == whole['weights']
 
 
+@pytest.mark.parametrize(
+    ('first', 'later'),
+    [
+        (['Full'], []),
+        (['Full'], ['--auto-adapt-batch-size', 'None']),
+        (['Exact', '--base-batch-size', '16'], []),
+    ],
+)
+def test_a_resume_needs_none_of_the_batch_size_flags(first, later):
+    options = ['--cfg-options', 'train_cfg.max_epochs=2']
+    whole = train(*options, '--auto-adapt-batch-size', *first, work_dir='whole')
+    resumed = train(*options, '--resume', 'whole/epoch_1.pth', *later)
+    half = len(whole['lrs']) // 2
+    assert (resumed['batches'], resumed['lrs']) == (whole['batches'][half:], whole['lrs'][half:])
+    assert resumed['weights'] == whole['weights']
+
+
+def test_a_forgotten_option_is_not_taken_for_an_edit(refusal):
+    lr = 'optim_wrapper.optimizer.lr'
+    train('--cfg-options', f'{lr}=0.05')
+    resume = ['--resume', '--cfg-options', 'train_cfg.max_epochs=2']
+    assert f'had --cfg-options {lr}=0.05' in refusal('train', 'toy.py', '--work-dir=run', *resume)
+    assert train(*resume, f'{lr}=0.02')['lrs'] == [0.02] * 16
+
+
 def test_resume_keeps_load_from_until_there_is_a_checkpoint():
     train(work_dir='pretraining')
     options = ['--cfg-options', 'load_from=pretraining/epoch_1.pth']
