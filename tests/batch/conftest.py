@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.batch.resuming import quick_collections  # noqa: F401
+from tests.batch.resuming import quick_runs  # noqa: F401
 from tests.batch.toys import SimulatedDevice
 
 

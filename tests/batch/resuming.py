@@ -19,8 +19,11 @@ MODEL = dict(type=f'{__name__}.Net')
 
 
 @pytest.fixture
-def quick_collections():
-    """Trials and retries collect often; spare them a walk over everything that is imported."""
+def quick_runs(monkeypatch):
+    """Leave out the plot, asking git for a hash, and collections over all that is imported."""
+    monkeypatch.setattr('mmadapt._batch.hook.plot_trials', lambda *_: None)
+    for module in ('runner.runner', 'hooks.runtime_info_hook'):
+        monkeypatch.setattr(f'mmengine.{module}.get_git_hash', str)
     gc.freeze()
     yield
     gc.unfreeze()

@@ -13,7 +13,7 @@ from tests.batch import toys
 from tests.batch.resuming import MODEL, Run, assert_same_end
 from tests.batch.toys import with_hook
 
-pytestmark = pytest.mark.usefixtures('device', 'quick_collections')
+pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
 HOOKS = {
     'none': None,
     'full': dict(max_scale=4),

@@ -9,7 +9,7 @@ from mmengine import Config
 from mmadapt._core.errors import AdaptError
 from tests.batch.toys import Run, epoch_recipe, iteration_recipe, with_hook
 
-pytestmark = pytest.mark.usefixtures('device', 'quick_collections')
+pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
 FIXTURES = Path(__file__).parent / 'fixtures'
 # At k = 4, the first checkpoint of each is inside the warmup and the second is after it.
 either_loop = pytest.mark.parametrize(

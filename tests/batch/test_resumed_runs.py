@@ -9,7 +9,7 @@ import torch
 from tests.batch import toys
 from tests.batch.resuming import MODEL, Run, assert_same_end
 
-pytestmark = pytest.mark.usefixtures('device', 'quick_collections')
+pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
 RECOVERY = dict(type='mmadapt.OOMRecoveryHook')
 MODES = {
     'none': None,
