@@ -2,7 +2,6 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.batch.resuming import quick_runs  # noqa: F401
 from tests.batch.toys import SimulatedDevice
 
 

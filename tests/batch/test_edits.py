@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
 from tests.batch import toys
-from tests.batch.resuming import MODEL, Run, assert_same_end
+from tests.batch.resuming import MODEL, Run, assert_same_end, quick_runs  # noqa: F401
 from tests.batch.toys import with_hook
 
 pytestmark = pytest.mark.usefixtures('device', 'quick_runs')

@@ -7,6 +7,7 @@ import torch
 from mmengine import Config
 
 from mmadapt._core.errors import AdaptError
+from tests.batch.resuming import quick_runs  # noqa: F401
 from tests.batch.toys import Run, epoch_recipe, iteration_recipe, with_hook
 
 pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
