@@ -186,3 +186,11 @@ class ReindexedLoader(DataLoader):
     @property
     def _index_sampler(self) -> Any:
         return self.indices
+
+
+def act_as_only_worker(dataset: Any) -> None:
+    """Have ``get_worker_info()`` describe this process as a loader's single worker."""
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(
+        id=0, num_workers=1, seed=torch.initial_seed(), dataset=dataset
+    )
