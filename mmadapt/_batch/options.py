@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.rulebook import parse_rules
 from mmadapt._core.scaling import LR_EXPONENTS
 from mmadapt._core.sizes import is_unset, parse_bytes
 
@@ -26,6 +27,7 @@ class Options:
     max_scale: float | None
     lr_scaling: str
     base_batch_size: int | None
+    rules: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, **typed: Any) -> Options:
@@ -44,6 +46,7 @@ class Options:
             max_scale=optional('max_scale', _scale),
             lr_scaling=_choice(typed['lr_scaling'], 'lr_scaling', LR_EXPONENTS),
             base_batch_size=optional('base_batch_size', whole_number),
+            rules=parse_rules(typed.get('rules')),
         )
         smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
         if options.max_batch_size is not None and options.max_batch_size < smallest:

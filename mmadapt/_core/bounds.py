@@ -54,6 +54,13 @@ def multiple_of(factor: int, reason: str) -> Requirement:
     return Requirement(f'is a multiple of {factor} ({reason})', lambda size: size % factor == 0)
 
 
+def within_epoch(samples: int, configured: int) -> Requirement:
+    """Sizes beyond an epoch all give the same batches, and the configured one stands for them."""
+    return Requirement(
+        f'is at most the {samples} samples', lambda size: size <= samples or size == configured
+    )
+
+
 def sound_epoch_end(
     samples: int, drop_last: bool, configured: int, model_accepts: Callable[[int], bool]
 ) -> Requirement:

@@ -1,4 +1,4 @@
-"""Measurement a training config that is given as plain dicts and lists."""
+"""Reading a training config that is given as plain dicts and lists."""
 
 from __future__ import annotations
 

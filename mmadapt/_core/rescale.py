@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Optional
 
-from mmadapt._core import rules
+from mmadapt._core import rules as table
 from mmadapt._core.recipe import (
     HOOK_NAME,
     Lineage,
@@ -23,14 +22,24 @@ from mmadapt._core.recipe import (
     lookup,
     name_only,
     nested_dicts,
+    refuse,
     scheduler_specs,
     type_name,
 )
-from mmadapt._core.rules import Kind, Row
+from mmadapt._core.rulebook import (
+    ClassFacts,
+    RuleBook,
+    UserRules,
+    describe_gaps,
+    parse_rules,
+    table_row,
+)
+from mmadapt._core.rules import Field, Kind, Row
 from mmadapt._core.scaling import Phase, Scaler
 
 _NO_END = 10**9  # mmengine's INF
-_LOOKS_BATCH_DEPENDENT = re.compile(r'(^|_)(iters?|iterations?|lr|momentum)$')
+# Finds the class that a spec builds. The first argument is a role of Lineage, or 'constructor'.
+FindClass = Callable[[str, Mapping[str, Any]], Optional[ClassFacts]]
 
 
 @dataclass(frozen=True)
@@ -47,12 +56,23 @@ class Change:
 
 @dataclass
 class Rescaled:
-    """A rescaled config, what changed in it, and the scaler to apply to objects already built."""
+    """A rescaled config, what changed in it, and the scaler to apply to objects already built.
+
+    Attributes:
+        book: The rules that were followed.
+        arguments: For each ``'Class.name'`` that changed in a spec, the values that it had.
+        classes: The names of the classes in the config, with their bases.
+        gaps: By class name, words for what may have settings that no rule covers.
+    """
 
     config: dict[str, Any]
     scaler: Scaler
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    book: RuleBook = field(default_factory=RuleBook)
+    arguments: dict[str, list[Any]] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    gaps: dict[str, str] = field(default_factory=dict)
 
     def set(self, path: Path, new: Any, default: Any = None) -> None:
         parent = lookup(self.config, path[:-1])
@@ -71,6 +91,9 @@ def rescale(
     run_length: tuple[int, int] | None = None,
     lineage: Lineage = name_only,
     keeps_clock: bool = False,
+    rules: UserRules | None = None,
+    find_class: FindClass = lambda role, spec: None,
+    built: Sequence[tuple[str, ClassFacts]] = (),
 ) -> Rescaled:
     """Rewrite a recipe for another batch size, and take ``AutoBatchSizeHook`` out of it.
 
@@ -81,8 +104,11 @@ def rescale(
         lr_factor: f, what learning rates are multiplied by.
         run_length: The iterations of an epoch-based run, before and after.
         lineage: Lets a subclass follow the rules of its base.
-        keeps_clock: Whether ``num_batch_per_epoch`` counts the recipe's global batches, and not
-            batches of the configured size.
+        keeps_clock: Whether ``batch_size`` is a rank's share of the recipe's global batch.
+            ``num_batch_per_epoch`` then counts such batches, and per-batch settings stay.
+        rules: The option of that name. By default, that of the config's own hook.
+        find_class: Lets a class declare its own rules.
+        built: The roles and classes of the run's objects, which the config may not all name.
 
     Raises:
         AdaptError: The recipe has a part that cannot be rescaled.
@@ -97,25 +123,40 @@ def rescale(
         if not spec.get('by_epoch', True)
         and spec.get('begin', 0) < (end := spec.get('end', (run_length or [0])[0])) < _NO_END
     ]
-    result = Rescaled(copy_tree(config), Scaler(scale, lr_factor, phases, run_length))
+    growth = 1.0 if keeps_clock else batch_size / configured_batch_size(config)
+    own = (spec for _, spec in hook_specs(config) if HOOK_NAME in lineage('hook', spec))
+    user_rules = parse_rules(next(own, {}).get('rules') if rules is None else rules)
+    result = Rescaled(
+        copy_tree(config),
+        Scaler(scale, lr_factor, phases, run_length, growth),
+        book=RuleBook(user_rules, counts_iterations(config)),
+    )
+
+    def facts(role: str, spec: Mapping[str, Any]) -> ClassFacts:
+        names = name_only if role == 'constructor' else lineage
+        return _note_class(result, role, find_class(role, spec) or ClassFacts(names(role, spec)))
+
     _rescale_loaders(result, batch_size, keeps_clock)
-    _rescale_optimizers(result)
+    _rescale_optimizers(result, facts)
     if counts_iterations(config):
-        _apply_row(result, ('train_cfg',), rules.ITERATION_LOOP)
+        _apply_row(result, ('train_cfg',), table.ITERATION_LOOP)
         if run_length and (longer := result.config['train_cfg']['max_iters']) > run_length[1]:
             result.warnings.append(
                 f'The run takes {longer} iterations, not {run_length[1]}, so that no phase of '
                 'its schedule is empty. Lower max_scale to see no more samples than configured.'
             )
     for path, spec in scheduler_specs(config):
-        _rescale_scheduler(result, path, lineage('scheduler', spec))
+        _rescale_scheduler(result, path, facts('scheduler', spec))
     for path, spec in hook_specs(config):
-        _rescale_hook(result, path, lineage('hook', spec))
-        if spec.get('batch_size') == configured_batch_size(config):
-            result.set((*path, 'batch_size'), batch_size)
+        _rescale_hook(result, path, facts('hook', spec), configured_batch_size(config))
     for path, spec in nested_dicts(config.get('model'), ('model',)):
-        if 'type' in spec and (row := find_row(rules.MODELS, lineage('model', spec))):
-            _apply_row(result, path, row)
+        if 'type' in spec:
+            model = facts('model', spec)
+            _apply_row(result, path, result.book.row('model', model), owner=model)
+        elif path[-1] in table.MODEL_SECTIONS:
+            _apply_row(result, path, table.MODEL_SECTIONS[str(path[-1])])
+    if (scale, lr_factor) != (1, 1):
+        _warn_of_gaps(result, built)
     _remove_own_hook(result.config, lineage)
     return result
 
@@ -137,23 +178,27 @@ def shortest_epoch(config: Mapping[str, Any], lineage: Lineage = name_only) -> i
     return shortest
 
 
-def find_row(table: Mapping[str, Row], names: Sequence[str]) -> Row | None:
-    return next((table[name] for name in names if name in table), None)
-
-
-def hook_row(config: Mapping[str, Any], names: Sequence[str]) -> Row | None:
-    row = find_row(rules.HOOKS, names)
-    if row and row.iteration_loop_only and not counts_iterations(config):
-        return Row()
-    return row
-
-
-def _family(scheduler_name: str) -> str:
-    return re.sub(f'({"|".join(rules.SCHEDULER_SUFFIXES)})$', '', scheduler_name)
-
-
 def _scheduler_row(names: Sequence[str]) -> Row:
-    return find_row(rules.SCHEDULERS, [_family(name) for name in names]) or Row()
+    return table_row('scheduler', names) or Row()
+
+
+def _note_class(result: Rescaled, role: str, facts: ClassFacts) -> ClassFacts:
+    result.classes += facts.names
+    if gap := result.book.gap(role, facts):
+        result.gaps[facts.names[0]] = gap
+    return facts
+
+
+def _warn_of_gaps(result: Rescaled, built: Sequence[tuple[str, ClassFacts]]) -> None:
+    for role, facts in built:
+        _note_class(result, role, facts)
+    if result.gaps:
+        result.warnings.append(describe_gaps(result.gaps))
+    if unused := [name for name in result.book.user_rules if name not in result.classes]:
+        result.warnings.append(
+            f'rules= names {", ".join(unused)}, but the run has no such hook, scheduler, module '
+            'or optimizer constructor.'
+        )
 
 
 def _apply_row(
@@ -162,10 +207,14 @@ def _apply_row(
     row: Row,
     kinds: Sequence[Kind] = tuple(Kind),
     defaults: Mapping[str, Any] | None = None,
+    owner: ClassFacts | None = None,
 ) -> None:
     settings = {**(defaults or {}), **lookup(result.config, path)}
     for name, new in result.scaler.apply(row, settings, kinds).items():
-        result.set((*path, name), new, settings.get(name, row.fields[name].default))
+        old = settings.get(name, row.fields[name].default)
+        result.set((*path, name), new, old)
+        if owner:
+            result.arguments.setdefault(f'{owner.names[0]}.{name}', []).append(old)
 
 
 def _rescale_loaders(result: Rescaled, batch_size: int, keeps_clock: bool) -> None:
@@ -187,11 +236,18 @@ def _rescale_loaders(result: Rescaled, batch_size: int, keeps_clock: bool) -> No
             result.set((*path, 'num_batch_per_epoch'), batches)
 
 
-def _rescale_optimizers(result: Rescaled) -> None:
-    absolute_lr = Row({'lr': rules.Field(Kind.LR)})
+def _rescale_optimizers(result: Rescaled, facts: Callable[[str, Any], ClassFacts]) -> None:
+    rows: dict[Path, Row] = {}
     for path, spec in nested_dicts(result.config['optim_wrapper'], ('optim_wrapper',)):
+        if 'constructor' in spec or len(path) == 1:
+            kind = spec.get('constructor', 'DefaultOptimWrapperConstructor')
+            constructor = facts('constructor', {'type': kind, '_scope_': spec.get('_scope_')})
+            rows[path] = result.book.row('constructor', constructor)
+        nearest = max((at for at in rows if path[: len(at)] == at), key=len)
+        fields = {name: each for name, each in rows[nearest].fields.items() if name in spec}
         if isinstance(spec.get('lr'), (int, float)):
-            _apply_row(result, path, absolute_lr)
+            fields['lr'] = Field(Kind.LR)
+        _apply_row(result, path, Row(fields))
     # mmengine multiplies the LR by batch / base_batch_size, and that ratio must not grow too.
     base = (result.config.get('auto_scale_lr') or {}).get('base_batch_size')
     if base:
@@ -199,17 +255,25 @@ def _rescale_optimizers(result: Rescaled) -> None:
         result.set(('auto_scale_lr', 'base_batch_size'), int(grown) if grown % 1 == 0 else grown)
 
 
-def _rescale_scheduler(result: Rescaled, path: Path, names: Sequence[str]) -> None:
-    spec, scaler = lookup(result.config, path), result.scaler
+def _rescale_scheduler(result: Rescaled, path: Path, facts: ClassFacts) -> None:
+    spec, scaler, names = lookup(result.config, path), result.scaler, facts.names
     by_iteration = not spec.get('by_epoch', True)
-    kinds: list[Kind] = [kind for kind in Kind if kind is not Kind.LR] if by_iteration else []
+    kinds = list(Kind) if by_iteration else [Kind.LR, Kind.PER_BATCH]
     if spec.get('convert_to_iter_based'):
-        kinds.append(Kind.DECAY)
-    if spec.get('param_name') == 'lr' or any(re.search('LR', name) for name in names):
-        kinds.append(Kind.LR)
+        kinds += [Kind.DECAY, Kind.EMA_MOMENTUM]
+    moves_lr = spec.get('param_name') == 'lr' or any('LR' in name for name in names)
+    row = result.book.row('scheduler', facts)
+    fields = {
+        name: each
+        for name, each in row.fields.items()
+        if name not in ('begin', 'end') and (each.kind is not Kind.LR or each.declared or moves_lr)
+    }
+    for name, each in fields.items():
+        if each.declared and facts.arguments and name not in {**facts.arguments, **spec}:
+            refuse(f'{names[0]}.{name} has a rule, but is not an argument')
 
-    old_step = spec.get('step_size')
-    _apply_row(result, path, _scheduler_row(names), kinds)
+    old_step = spec.get('step_size') if 'step_size' in fields else None
+    _apply_row(result, path, Row(fields), kinds)
     if by_iteration:
         for key in ('begin', 'end'):
             if spec.get(key, _NO_END) < _NO_END:
@@ -220,27 +284,14 @@ def _rescale_scheduler(result: Rescaled, path: Path, names: Sequence[str]) -> No
                 f'The step_size of {names[0]} would be {exact_step:.2f} iterations and is '
                 f'rounded to {spec["step_size"]}, which changes the pace of its decay.'
             )
-    if _family(names[0]) not in rules.SCHEDULERS and (scaler.scale, scaler.lr_factor) != (1, 1):
-        known = next((name for name in names if _family(name) in rules.SCHEDULERS), None)
-        rescaled = f'the arguments that it shares with {known}' if known else 'its begin and end'
-        result.warnings.append(
-            f'{HOOK_NAME} does not know the scheduler {names[0]}, and rescales only {rescaled}. '
-            'Check its other lengths and learning rates in adapted_config.py.'
-        )
 
 
-def _rescale_hook(result: Rescaled, path: Path, names: Sequence[str]) -> None:
-    spec = lookup(result.config, path)
-    if row := hook_row(result.config, names):
-        ema_type = type_name({'type': spec.get('ema_type', '')})
-        _apply_row(result, path, row, defaults=rules.EMA_DEFAULTS.get(ema_type))
-    elif result.scaler.scale != 1:
-        keys = [key for key in spec if _LOOKS_BATCH_DEPENDENT.search(key)]
-        if keys:
-            result.warnings.append(
-                f'{HOOK_NAME} does not know the hook {names[0]}, and leaves its '
-                f'{", ".join(keys)} unchanged. Check whether that depends on the batch size.'
-            )
+def _rescale_hook(result: Rescaled, path: Path, facts: ClassFacts, configured: int) -> None:
+    spec, row = lookup(result.config, path), result.book.row('hook', facts)
+    if spec.get('batch_size') == configured:
+        row = replace(row, fields={'batch_size': Field(Kind.PER_BATCH), **row.fields})
+    ema_type = type_name({'type': spec.get('ema_type', '')})
+    _apply_row(result, path, row, defaults=table.EMA_DEFAULTS.get(ema_type), owner=facts)
 
 
 def _remove_own_hook(config: dict[str, Any], lineage: Lineage) -> None:

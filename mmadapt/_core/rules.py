@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -13,7 +14,6 @@ class Kind(Enum):
     LR = auto()  # an absolute learning rate: x f
     COUNT = auto()  # a number of iterations: / k
     INTERVAL = auto()  # the same, rounded so that the run has as many of the events as before
-    COUNTS_BY_NAME = auto()  # a dict of numbers of iterations
     INTERVAL_CHANGES = auto()  # (iteration, new interval) pairs
     SPAN = auto()  # iterations from the scheduler's begin
     WARMUP = auto()  # the same, and shorter than the scheduler
@@ -23,6 +23,25 @@ class Kind(Enum):
     DECAY = auto()  # a factor applied at every iteration: ** k
     STEP_DECAY = auto()  # a factor applied every step_size iterations
     EMA_MOMENTUM = auto()  # 1 - (1 - m) ** k
+    PER_BATCH = auto()  # a count within one forward pass: follows its samples, and not k
+    UNCHANGED = auto()
+
+
+# What batch_size_rules and rules= may say of a setting.
+WORDS: Mapping[str, Kind] = {
+    'iterations': Kind.COUNT,
+    'lr': Kind.LR,
+    'ema_momentum': Kind.EMA_MOMENTUM,
+    'decay': Kind.DECAY,
+    'per_batch': Kind.PER_BATCH,
+    'unchanged': Kind.UNCHANGED,
+}
+# tools/audit_settings.py finds every argument of such a name in these packages.
+AUDITED_PACKAGES = ('mmengine', 'mmcv', 'mmpretrain', 'mmdet', 'mmseg', 'mmaction')
+LOOKS_BATCH_DEPENDENT = re.compile(
+    r'(^|_)(iters?|iterations?|steps?|interval|warmup|lrs?|momentum|decay|batch_size|queue|kept)'
+    r'($|_)'
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +52,14 @@ class Field:
         default: The class's own default, which must be rescaled too when a config omits it.
         attribute: Where a built object keeps the value, if not under the argument's name.
         only_if: An argument that must be false for this one to count iterations.
+        declared: Whether it is not in the table, so that nobody has checked how it is kept.
     """
 
     kind: Kind
     default: object = None
     attribute: str | None = None
     only_if: str | None = None
+    declared: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +114,18 @@ LOOP_ARGUMENTS = frozenset(
     ('type', '_scope_', 'by_epoch', 'max_epochs', 'other_loaders', *ITERATION_LOOP.fields)
 )
 
+# They count epochs or samples, or only observe the run.
+_HOOKS_WITHOUT_SETTINGS = """
+    AutoBatchSizeHook CheckInvalidLossHook ClassNumCheckHook DetVisualizationHook
+    DistSamplerSeedHook EarlyStoppingHook EmptyCacheHook FrameCacheHook GroundingVisualizationHook
+    IterTimerHook LoggerHook MemoryProfilerHook NaiveVisualizationHook NPUProfilerHook
+    NumClassCheckHook OOMRecoveryHook ParamSchedulerHook PipelineSwitchHook
+    PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook RuntimeInfoHook SegVisualizationHook
+    SetAdaptiveMarginsHook SetEpochInfoHook StepPlanHook SwitchRecipeHook SyncBuffersHook
+    SyncNormHook TrackVisualizationHook VisualizationHook WarmupParamHook YOLOXModeSwitchHook
+"""
 HOOKS: Mapping[str, Row] = {
+    **dict.fromkeys(_HOOKS_WITHOUT_SETTINGS.split(), Row()),
     'CheckpointHook': Row(
         {
             'interval': Field(Kind.INTERVAL, only_if='by_epoch'),
@@ -105,13 +137,18 @@ HOOKS: Mapping[str, Row] = {
         {
             'begin_iter': _COUNT,
             'momentum': Field(Kind.EMA_MOMENTUM, default=0.0002, attribute='ema_model.momentum'),
+            'end_momentum': Field(Kind.EMA_MOMENTUM, attribute='ema_model.end_momentum'),
             'gamma': Field(Kind.COUNT, attribute='ema_model.gamma'),
         }
     ),
+    'FastStopTrainingHook': Row({'stop_iter_or_epoch': Field(Kind.UNCHANGED)}),
     'MeanTeacherHook': Row({'momentum': Field(Kind.EMA_MOMENTUM, default=0.001)}),
     'PreciseBNHook': Row({'interval': Field(Kind.INTERVAL, default=1)}, iteration_loop_only=True),
     'SimSiamHook': Row({'lr': _LR}),
-    'SwAVHook': Row({'frozen_layers_cfg': Field(Kind.COUNTS_BY_NAME)}),
+    'SwAVHook': Row({'frozen_layers_cfg': Field(Kind.COUNT)}),
+    'YOLOv5ParamSchedulerHook': Row(
+        {'warmup_mim_iter': Field(Kind.COUNT, 1000), 'warmup_bias_lr': Field(Kind.LR, 0.1)}
+    ),
 }
 # EMAHook hands its other arguments to the class that ema_type names, whose defaults differ.
 EMA_DEFAULTS: Mapping[str, Mapping[str, object]] = {
@@ -121,10 +158,40 @@ EMA_DEFAULTS: Mapping[str, Mapping[str, object]] = {
     'StochasticWeightAverage': {'momentum': None},
 }
 
+# Their settings are anywhere under the optim_wrapper that names them. Every lr is rescaled anyway.
+CONSTRUCTORS: Mapping[str, Row] = {
+    'DefaultOptimWrapperConstructor': Row(),
+    'ForceDefaultOptimWrapperConstructor': Row(),
+    'LayerDecayOptimizerConstructor': Row(),
+    'LearningRateDecayOptimizerConstructor': Row(),
+    'LearningRateDecayOptimWrapperConstructor': Row(),
+    'SwinOptimWrapperConstructor': Row(),
+    'TSMOptimWrapperConstructor': Row(),
+    'YOLOv5OptimizerConstructor': Row({'batch_size_per_gpu': Field(Kind.PER_BATCH)}),
+}
+
+_DYNAMIC_RCNN = Row(
+    {
+        'update_iter_interval': Field(
+            Kind.COUNT, attribute='train_cfg.dynamic_rcnn.update_iter_interval'
+        )
+    }
+)
+# Dicts in a model's config that have no type, by their key.
+MODEL_SECTIONS: Mapping[str, Row] = {'dynamic_rcnn': _DYNAMIC_RCNN}
 MODELS: Mapping[str, Row] = {
+    'BlipRetrieval': Row({'momentum': Field(Kind.DECAY, 0.995)}),
     'BoxInstMaskHead': Row({'warmup_iters': Field(Kind.COUNT, default=10000)}),
     'BYOL': Row({'base_momentum': Field(Kind.EMA_MOMENTUM, 0.004, 'target_net.momentum')}),
+    'CAE': Row({'base_momentum': Field(Kind.DECAY, attribute='momentum')}),
     'DenseCL': Row({'momentum': Field(Kind.EMA_MOMENTUM, 0.001, 'encoder_k.momentum')}),
+    'DropBlock': Row({'warmup_iters': Field(Kind.COUNT, 2000)}),
+    'DynamicRoIHead': _DYNAMIC_RCNN,
+    'EMAHead': Row({'momentum': Field(Kind.EMA_MOMENTUM, 0.1, 'ema_module.momentum')}),
+    'GHMC': Row({'momentum': Field(Kind.DECAY)}),
+    'GHMR': Row({'momentum': Field(Kind.DECAY)}),
     'MoCo': Row({'momentum': Field(Kind.EMA_MOMENTUM, 0.001, 'encoder_k.momentum')}),
     'MoCoV3': Row({'base_momentum': Field(Kind.EMA_MOMENTUM, 0.01, 'momentum_encoder.momentum')}),
+    'OhemCrossEntropy': Row({'min_kept': Field(Kind.PER_BATCH, 100000)}),
+    'VQKD': Row({'decay': Field(Kind.DECAY, 0.99, 'quantize.decay')}),
 }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from numbers import Integral, Real
 from typing import Any
 
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.rules import Kind, Row
 
 LR_EXPONENTS = {'sqrt': 0.5, 'linear': 1.0, 'none': 0.0}
@@ -15,6 +17,16 @@ LR_EXPONENTS = {'sqrt': 0.5, 'linear': 1.0, 'none': 0.0}
 
 def lr_factor(scale: float, lr_scaling: str) -> float:
     return math.sqrt(scale) if lr_scaling == 'sqrt' else scale ** LR_EXPONENTS[lr_scaling]
+
+
+def summed_lr_factor(scale: float, growth: float, lr_scaling: str, uses_sgd: bool) -> float:
+    """f for a loss that is summed over each rank's batch, which has grown by ``growth``.
+
+    The gradient has grown with it, which stands for as much of k. Ranks and accumulation average,
+    so the rest of k is scaled as usual. Growth beyond k is taken back where it lengthens the step.
+    """
+    covered = sorted([1, growth, scale])[1]
+    return lr_factor(scale / covered, lr_scaling) * (covered / growth if uses_sgd else 1)
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Scaler:
         lr_factor: f, what learning rates are multiplied by.
         phases: The schedulers' ranges, in iterations.
         run_length: The iterations in the run, before and after; ``None`` if unknown.
+        growth: The growth of the samples in one forward pass.
     """
 
     def __init__(
@@ -42,7 +55,9 @@ class Scaler:
         lr_factor: float,
         phases: Iterable[Phase] = (),
         run_length: tuple[int, int] | None = None,
+        growth: float = 1.0,
     ) -> None:
+        self.growth = growth
         self.scale = scale
         self.lr_factor = lr_factor
         self._old_length = run_length[0] if run_length else None
@@ -74,13 +89,19 @@ class Scaler:
         return placed
 
     def _divide(self, iterations: float) -> Any:
-        if iterations <= 0 or self.scale == 1:
+        if not 0 < iterations < math.inf or self.scale == 1:
             return iterations
         return max(round(iterations / self.scale), 1)
 
     def count(self, iterations: float) -> Any:
         """A number of iterations from the start. 0 stays 0, and a negative one, meaning never."""
         return self._boundaries.get(iterations, self._divide(iterations))
+
+    def per_batch(self, count: Any) -> Any:
+        if count <= 0:
+            return count
+        grown = count * self.growth
+        return max(round(grown), 1) if isinstance(count, Integral) else grown
 
     def span(self, begin: float, length: float) -> Any:
         if length > 0 and begin + length in self._boundaries:
@@ -103,29 +124,31 @@ class Scaler:
     def apply(self, row: Row, settings: Mapping[str, Any], kinds: Iterable[Kind]) -> dict[str, Any]:
         """The new value of each of the row's settings that is of one of ``kinds`` and changes."""
         values = {name: settings.get(name, field.default) for name, field in row.fields.items()}
+        factors = {Kind.LR: self.lr_factor, Kind.PER_BATCH: self.growth, Kind.UNCHANGED: 1}
         changed = {}
         for name, field in row.fields.items():
             counts_epochs = field.only_if is not None and settings.get(field.only_if, True)
             if values[name] is None or field.kind not in kinds or counts_epochs:
                 continue
-            if (self.lr_factor if field.kind is Kind.LR else self.scale) != 1:
-                new = self._rescale(field.kind, values[name], {**settings, **values})
+            if factors.get(field.kind, self.scale) != 1:
+                new = self._rescale(name, field.kind, {**settings, **values})
                 if new != values[name]:
                     changed[name] = new
         return changed
 
-    def _rescale(self, kind: Kind, value: Any, settings: Mapping[str, Any]) -> Any:
-        begin = settings.get('begin', 0)
-        if kind is Kind.LR:
-            if isinstance(value, (list, tuple)):
-                return type(value)(lr * self.lr_factor for lr in value)
-            return value * self.lr_factor
-        if kind is Kind.COUNT:
-            return self.count(value)
+    def _rescale(self, name: str, kind: Kind, settings: Mapping[str, Any]) -> Any:
+        value, begin = settings[name], settings.get('begin', 0)
+        formulas: dict[Kind, Callable[[Any], Any]] = {
+            Kind.LR: lambda lr: lr * self.lr_factor,
+            Kind.COUNT: self.count,
+            Kind.PER_BATCH: self.per_batch,
+            Kind.DECAY: lambda decay: decay**self.scale,
+            Kind.EMA_MOMENTUM: lambda momentum: 1 - (1 - momentum) ** self.scale,
+        }
+        if kind in formulas:
+            return _each_number(formulas[kind], value, name)
         if kind is Kind.INTERVAL:
             return self.interval(value)
-        if kind is Kind.COUNTS_BY_NAME:
-            return {name: self.count(count) for name, count in value.items()}
         if kind is Kind.INTERVAL_CHANGES:
             return [(self.count(at), self.count(interval)) for at, interval in value]
         if kind is Kind.SPAN:
@@ -140,13 +163,9 @@ class Scaler:
             return type(value)(self.span(begin, milestone) for milestone in value)
         if kind is Kind.PERIODS:
             return type(value)(self._periods(begin, value))
-        if kind is Kind.DECAY:
-            return value**self.scale
         if kind is Kind.STEP_DECAY:
             # A step cannot be shorter than one iteration, so that one decays further instead.
             return value ** max(self.scale / settings['step_size'], 1)
-        if kind is Kind.EMA_MOMENTUM:
-            return 1 - (1 - value) ** self.scale
         raise NotImplementedError(kind)
 
     def _warmup(self, settings: Mapping[str, Any]) -> Any:
@@ -161,3 +180,15 @@ class Scaler:
         for restart in accumulate(periods):
             rescaled.append(max(self.span(begin, restart) - sum(rescaled), 1))
         return rescaled
+
+
+def _each_number(formula: Callable[[Any], Any], value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _each_number(formula, item, name) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set)):
+        return type(value)(_each_number(formula, item, name) for item in value)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise AdaptError(f'{name} follows the batch size, so it must hold numbers, not {value!r}.')
+    return formula(value)

@@ -25,8 +25,10 @@ from mmadapt._core.recipe import (
     scheduler_specs,
 )
 from mmadapt._core.rescale import Rescaled, rescale
+from mmadapt._core.rulebook import UserRules
 from mmadapt._engine import optim
-from mmadapt._engine.built_objects import adapt_built_objects
+from mmadapt._engine.built_objects import adapt_built_objects, built_parts, plan_assignments
+from mmadapt._engine.class_facts import facts_of, facts_of_spec
 from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe
 from mmadapt._engine.loader import install_train_loader, rebuild_loader
 from mmadapt._engine.rng import preserve_rng
@@ -84,12 +86,33 @@ def check_optimizers(runner: Runner) -> None:
 
 
 def rescale_run(
-    runner: Runner, batch_size: int, scale: float, lr_factor: float, *, keeps_clock: bool = False
+    runner: Runner,
+    batch_size: int,
+    scale: float,
+    lr_factor: float,
+    *,
+    keeps_clock: bool = False,
+    rules: UserRules | None = None,
 ) -> Rescaled:
     """Rescale the Runner's recipe, given the length of its epochs. Changes nothing."""
     recipe = read_recipe(runner.cfg)
+    classes = {type(part): role for role, part in built_parts(runner)}
+    built = [
+        (role, facts_of(cls))
+        for cls, role in classes.items()
+        if not cls.__module__.startswith('mmadapt.')
+    ]
     rescale_to = partial(
-        rescale, recipe, batch_size, scale, lr_factor, lineage=lineage, keeps_clock=keeps_clock
+        rescale,
+        recipe,
+        batch_size,
+        scale,
+        lr_factor,
+        lineage=lineage,
+        keeps_clock=keeps_clock,
+        rules=rules,
+        find_class=facts_of_spec,
+        built=built,
     )
     rescaled = rescale_to()
     if counts_iterations(recipe) or scale == 1:
@@ -119,6 +142,7 @@ def adapt_runner(
     if not rescaled.changes and rescaled.scaler.scale == 1 and loader is None:
         return
     recipe = buildable_recipe(runner.cfg, rescaled.changes)
+    assignments = plan_assignments(runner, recipe, rescaled)
     with preserve_rng():
         adapted = optim.build_optimizers(runner, recipe)
         if checkpoint is None and (factor := rescaled.scaler.lr_factor) != 1:
@@ -128,7 +152,7 @@ def adapt_runner(
         optim.copy_accumulation(adapted, runner.optim_wrapper)
         _adapt_loop(runner, recipe, loader)
         adapt_schedule(runner, recipe, adapted, checkpoint or {})
-        adapt_built_objects(runner, recipe, rescaled)
+        adapt_built_objects(runner, assignments, rescaled, resumed=checkpoint is not None)
 
 
 def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | None) -> None:

@@ -1,5 +1,7 @@
 """The private names of the toolboxes that mmadapt._engine relies on."""
 
+import inspect
+
 import torch
 from mmengine.logging import MessageHub
 
@@ -13,3 +15,14 @@ def test_yolox_resizes_a_batch_to_a_size_that_it_keeps():
     MessageHub.get_current_instance().update_info('iter', 0)
     inputs, _ = resize(torch.zeros(1, 3, 64, 64), [])
     assert inputs.shape[-2:] == (96, 96)
+
+
+def test_the_attributes_that_rules_and_requirements_name():
+    from mmpretrain.models import CAE, VQKD
+    from mmpretrain.models.heads import ITCHead
+    from mmpretrain.models.utils import CosineEMA
+
+    assert ITCHead(embed_dim=2, queue_size=12).queue_size == 12
+    assert CosineEMA(torch.nn.Identity(), end_momentum=0.5).end_momentum == 0.5
+    assert 'self.momentum = base_momentum' in inspect.getsource(CAE.__init__)
+    assert 'self.quantize = NormEMAVectorQuantizer' in inspect.getsource(VQKD.__init__)

@@ -189,3 +189,24 @@ def test_what_cannot_be_rescaled_is_refused_with_the_reason(overrides, words):
 def test_a_checkpoints_config_is_read_without_running_it():
     text = "a = dict(b=[dict(c=-1)], d=dict({'e.f': (1,)}))\nx = open('nothing')"
     assert parse_dumped_config(text) == {'a': {'b': [{'c': -1}], 'd': {'e.f': (1,)}}, 'x': None}
+
+
+@pytest.mark.parametrize(
+    ('part', 'changed'),
+    [
+        (dict(type='OhemCrossEntropy', min_kept=100), dict(min_kept=200)),
+        (dict(type='DropBlock'), dict(warmup_iters=500)),
+        (dict(type='BlipRetrieval'), dict(momentum=0.995**4)),
+        (dict(type='CAE', base_momentum=0.5), dict(base_momentum=0.0625)),
+        (dict(type='EMAHead', momentum=0.5), dict(momentum=0.9375)),
+        (dict(type='GHMC', momentum=0.5), dict(momentum=0.0625)),
+        (dict(type='GHMR'), {}),
+        (
+            dict(dynamic_rcnn=dict(update_iter_interval=100)),
+            dict(dynamic_rcnn=dict(update_iter_interval=25)),
+        ),
+    ],
+)
+def test_parts_of_a_model_where_the_forward_pass_doubles_and_k_is_four(part, changed):
+    result = rescale(recipe(model=dict(parts=[part])), 16, 4.0, 2.0)
+    assert result.config['model']['parts'] == [{**part, **changed}]

@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 
+from tools import audit_settings
 from tools.audit_recipes import audit, config_files, difference
 
 FILES = config_files()
@@ -30,3 +31,26 @@ def test_the_audit_notices_a_stale_warmup_a_wrong_height_and_a_wrong_length():
     assert 'step' in difference(original, warmup(400, 1000), 4)
     assert 'step' in difference(original, 1.05 * warmup(100, 1000), 4)
     assert 'samples' in difference(original, warmup(100, 4000), 4)
+
+
+def test_every_setting_in_the_toolboxes_sources_is_in_the_table_or_harmless():
+    assert audit_settings.audit() == []
+
+
+def test_the_audit_of_the_sources_notices_a_hook_an_argument_a_key_and_a_clock():
+    source = """
+@HOOKS.register_module()
+class NewHook(Hook):
+    pass
+
+class NewHead(BaseModule):
+    def __init__(self, channels, ramp_iters=9):
+        self.every = self.train_cfg.mining.update_interval
+        self.now = hub.get_info('iter')
+"""
+    assert audit_settings.uncovered(source) == [
+        'NewHook',
+        'NewHead.update_interval',
+        'NewHead.ramp_iters',
+        'NewHead.<iter>',
+    ]
