@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from mmengine.dist import all_gather_object, get_world_size
 from torch.utils.data import DataLoader
@@ -17,24 +15,50 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes
 from mmadapt._core.rescale import shortest_epoch
 from mmadapt._engine.config import class_names, lineage
-from mmadapt._engine.loader import index_sampler, is_endless
+from mmadapt._engine.loader import index_sampler, is_endless, is_stream
 from mmadapt._engine.view import RunnerView
-from mmadapt._memory import host
 
-# Other processes use the host too, and its memory fails without a catchable error.
-_HOST_SHARE = 0.8
+# The attribute with the length of a queue that takes a whole global batch at a time.
+_QUEUES = {
+    'DenseCL': 'queue_len',
+    'ITCHead': 'queue_size',
+    'MoCo': 'queue_len',
+    'SwAVHook': 'queue_length',
+}
+
+
+def epoch_shares(run: RunnerView) -> list[int]:
+    """The samples that ranks have in an epoch, ascending. A stream may have no such number."""
+    shares = sorted(set(all_gather_object(len(index_sampler(run.loader())))))
+    if is_stream(run.loader()) and run.counts_iterations:
+        # The loop needs no length, so a stream may claim any.
+        return shares if shares[0] >= configured_batch_size(run.recipe) else []
+    return shares
+
+
+def trained_size(run: RunnerView, size: int) -> int:
+    """The samples in a batch of this nominal size, which ends where the epoch does."""
+    loader = run.loader()
+    if is_endless(loader) or _drops_last(loader):
+        return size
+    return min([size, *epoch_shares(run)[-1:]])
+
+
+def _drops_last(loader: DataLoader) -> bool:
+    return bool(getattr(loader.batch_sampler, 'drop_last', False))
 
 
 def base_size(run: RunnerView, options: Options) -> float:
     """The batch size of each rank at which k is 1."""
     if options.base_batch_size is None:
-        return configured_batch_size(run.recipe)
+        return trained_size(run, configured_batch_size(run.recipe))
     return options.base_batch_size / (get_world_size() * run.accumulation)
 
 
 def scale_at(run: RunnerView, options: Options, size: int) -> float:
     """k, for this batch size on each rank."""
     base, rule = base_size(run, options), run.runner.auto_scale_lr or {}
+    size = trained_size(run, size)
     if rule.get('enable'):
         # On the way to auto_scale_lr's base, mmengine scales the LR, and the lengths are as tuned.
         base = sorted([base, size, rule['base_batch_size'] / get_world_size()])[1]
@@ -65,14 +89,15 @@ def _sampler_requirements(loader: DataLoader) -> list[Requirement]:
     return []
 
 
-def size_limits(run: RunnerView, options: Options) -> tuple[list[Cap], list[Requirement]]:
+def size_limits(
+    run: RunnerView, options: Options, added_accumulation: float = 1
+) -> tuple[list[Cap], list[Requirement]]:
     """The bounds from the options, the data, the schedule and the model, alike on every rank."""
     recipe = run.recipe
     configured = configured_batch_size(recipe)
     base = base_size(run, options)
     loader = run.loader()
-    shares = sorted(set(all_gather_object(len(index_sampler(loader)))))
-    drop_last = bool(getattr(loader.batch_sampler, 'drop_last', False))
+    shares, drop_last = epoch_shares(run), _drops_last(loader)
 
     caps = []
     if options.mode == 'safe':
@@ -80,12 +105,18 @@ def size_limits(run: RunnerView, options: Options) -> tuple[list[Cap], list[Requ
     if options.max_batch_size is not None:
         caps.append(Cap('max_batch_size', options.max_batch_size))
     if options.mode == 'full' and options.max_scale is not None:
-        caps.append(Cap('max_scale', math.floor(options.max_scale * base + 1e-9)))
-    if options.mode == 'full' or drop_last:
+        largest = math.floor(options.max_scale * base + 1e-9)
+        if trained_size(run, configured) <= largest:
+            largest = max(largest, configured)  # Its batches are smaller than its number.
+        caps.append(Cap('max_scale', largest))
+    if shares and drop_last and not is_endless(loader):
         caps.append(Cap('dataset', shares[0]))
+    elif shares and options.mode == 'full':
+        caps.append(Cap('dataset', max(shares[0], configured)))
     if run.counts_iterations:
-        caps.append(Cap('schedule', max(math.floor(run.runner.max_iters * base), configured)))
-    if (steps := shortest_epoch(recipe, lineage)) > 1:
+        one_iteration = math.floor(run.runner.max_iters * base * added_accumulation)
+        caps.append(Cap('schedule', max(one_iteration, configured)))
+    if shares and (steps := shortest_epoch(recipe, lineage)) > 1:
         largest = shares[0] // steps if drop_last else (shares[0] - 1) // (steps - 1)
         caps.append(Cap('schedule', max(largest, configured)))
 
@@ -100,6 +131,8 @@ def size_limits(run: RunnerView, options: Options) -> tuple[list[Cap], list[Requ
         requirements += [
             bounds.sound_epoch_end(share, drop_last, configured, model_accepts) for share in shares
         ]
+        if shares:
+            requirements.append(bounds.within_epoch(shares[-1], configured))
     for place, other in enumerate(run.train_loaders[1:], start=1):
         requirements.append(_other_loader_requirement(recipe, place, other))
     return caps, requirements
@@ -113,8 +146,7 @@ def _model_requirements(run: RunnerView) -> list[Requirement]:
         if 'SubBatchNorm3D' in names:
             splits = part.num_splits
             found[f'is a multiple of {splits} (num_splits)'] = _multiple(splits)
-        if names & {'MoCo', 'DenseCL', 'SwAVHook'}:
-            queue = part.queue_length if 'SwAVHook' in names else part.queue_len
+        for queue in filter(None, (getattr(part, _QUEUES[n], 0) for n in names & _QUEUES.keys())):
             found[f'divides the queue of {queue} keys between {world} ranks'] = _divisor(
                 queue, world
             )
@@ -140,49 +172,3 @@ def _other_loader_requirement(recipe: dict, place: int, loader: DataLoader) -> R
         return size == configured or (other <= share and share % other != 1)
 
     return Requirement(f'suits the {share} samples of other_loaders', holds)
-
-
-def batches_in_flight(loader: DataLoader) -> int:
-    """The batches that wait in shared memory: prefetched, in use, and just used."""
-    return loader.num_workers * (loader.prefetch_factor or 0) + 2 if loader.num_workers else 0
-
-
-def shorter_queue(loader: DataLoader, room: float) -> tuple[dict[str, Any], float]:
-    """The options that keep a share ``room`` of the batches in flight, and the share they keep."""
-    before = batches_in_flight(loader)
-    if room >= 1 or not before:
-        return {}, 1.0
-    workers = min(loader.num_workers, math.floor(room * before) - 2)
-    if workers < 1:
-        return dict(num_workers=0, persistent_workers=False, prefetch_factor=None), 0.0
-    return dict(num_workers=workers, prefetch_factor=1), (workers + 2) / before
-
-
-def host_bytes_per_sample(loader: DataLoader, sample_bytes: float) -> float:
-    """Host memory that the loader holds for each sample of the batch size, beside the step's."""
-    copies = batches_in_flight(loader) * (2 if loader.pin_memory else 1) + loader.num_workers
-    return copies * sample_bytes
-
-
-def host_caps(
-    loaders: Sequence[DataLoader], sample_bytes: Sequence[tuple[float, float]], configured: int
-) -> list[Cap]:
-    """Bounds from the batches that this rank's workers prefetch.
-
-    Args:
-        loaders: The training loaders, at their configured sizes.
-        sample_bytes: For each, a sample's bytes in tensors and in all.
-        configured: The first loader's configured size, in whose units the bounds are.
-    """
-    if sys.platform != 'linux':
-        return []
-    shared = total = 0.0
-    for loader, (in_tensors, in_all) in zip(loaders, sample_bytes):
-        weight = getattr(loader.batch_sampler, 'batch_size', configured) / configured
-        shared += weight * batches_in_flight(loader) * in_tensors
-        total += weight * (host_bytes_per_sample(loader, in_all) + 2 * in_all)
-    share = _HOST_SHARE / host.ranks_on_host()
-    caps = [Cap('host_memory', int(share * host.free_bytes() / total))] if total else []
-    if shared:
-        caps.append(Cap('shared_memory', int(share * host.free_shared_bytes() / shared)))
-    return caps

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
+from logging import Logger
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from mmadapt._batch.samples import Sample, SampleFile
+from mmadapt._batch.samples import Sample, SampleFile, SampleReader
+from mmadapt._core.errors import AdaptError
 from mmadapt._engine.annotations import (
     HEIGHT,
     INSTANCES,
@@ -25,9 +27,11 @@ from mmadapt._engine.annotations import (
     scan_annotations,
 )
 from mmadapt._engine.config import class_names
-from mmadapt._engine.datasets import scratch_copy, switched_copies
-from mmadapt._engine.largest_scale import pin_transforms
-from mmadapt._engine.loader import index_sampler, is_endless
+from mmadapt._engine.datasets import pipeline_switches
+from mmadapt._engine.isolation import Reading, isolated
+from mmadapt._engine.largest_scale import pinned_transforms
+from mmadapt._engine.loader import index_sampler, is_endless, is_stream
+from mmadapt._engine.view import RunnerView
 
 _PLAIN_DRAWS = 8
 _DRAWS_OF_HEAVIEST = 3
@@ -88,32 +92,46 @@ class HeaviestBatches:
 
     Args:
         loader: A spare loader over the run's data set, whose sampler may be used up.
-        hooks: The Runner's hooks, some of which switch to another pipeline later.
+        run: Its hooks may switch to another pipeline later.
         run_samples: The samples that all ranks will read in the whole run.
         sample_file: Where the loaded samples are kept.
     """
 
     def __init__(
-        self, loader: DataLoader, hooks: list[Any], run_samples: int, sample_file: SampleFile
+        self, loader: DataLoader, run: RunnerView, run_samples: int, sample_file: SampleFile
     ) -> None:
         self._loader, self._run_samples, self._samples = loader, run_samples, sample_file
+        self._source_shares = getattr(index_sampler(loader), 'num_per_source', [1])
         self._loaded: list[Sample] = []
-        sampler = index_sampler(loader)
-        self._source_shares = getattr(sampler, 'num_per_source', [1])
         # One pool per source, for each pipeline and each orientation that is batched apart.
         self._variants: list[list[_Pool]] = []
-        first = list(islice(sampler, _PLAIN_DRAWS))
-        if not isinstance(first[0], (int, np.integer)):
-            # The annotations cannot be matched to indices such as (video, frame).
-            samples = self._load_with_largest_scale(scratch_copy(loader.dataset), first)
-            self._variants.append([_Pool(np.zeros(1, int), {0: samples}, _extremes(samples))])
-            return
-        table = scan_annotations(loader.dataset)
-        for dataset in (scratch_copy(loader.dataset), *switched_copies(loader.dataset, hooks)):
-            for sources in _batchable_parts(loader, table):
-                pools = [self._fill_pool(scratch_copy(dataset), table, part) for part in sources]
-                if not any(_covers(known, pools) for known in self._variants):
-                    self._variants = [v for v in self._variants if not _covers(pools, v)] + [pools]
+        table = self._add_pipeline(run, None, None)
+        for name, switch in pipeline_switches(run.runner.hooks, run.runner.max_epochs):
+            try:
+                self._add_pipeline(run, table, switch)
+            except AdaptError as error:
+                run.logger.warning(
+                    f'The pipeline that {name} turns on later was not probed, and the run is '
+                    f'likely to fail there. {error}'
+                )
+
+    def _add_pipeline(
+        self, run: RunnerView, table: np.ndarray | None, switch: Callable[[Any], None] | None
+    ) -> np.ndarray | None:
+        """Load its pools. Returns the table of annotations, which need not be read twice."""
+
+        def work(reading: Reading) -> tuple[list[list[_Pool]], np.ndarray | None, list[Sample]]:
+            if switch:
+                switch(self._loader.dataset)
+            reader = SampleReader(self._loader.dataset, self._samples, reading)
+            return (*_load_variants(self._loader, reader, table), reader.loaded)
+
+        variants, found, loaded = isolated(work, self._loader, run.logger)
+        self._loaded += loaded
+        for pools in variants:
+            if not any(_covers(known, pools) for known in self._variants):
+                self._variants = [v for v in self._variants if not _covers(pools, v)] + [pools]
+        return found
 
     @property
     def sample_bytes(self) -> tuple[float, float]:
@@ -141,42 +159,48 @@ class HeaviestBatches:
     def collate(self, batch: Sequence[Sample]) -> Any:
         return self._samples.collate(batch, self._loader)
 
-    def _load(self, dataset: Any, indices: Sequence[Any]) -> list[Sample]:
-        samples = self._samples.load(dataset, indices, self._loader)
-        self._loaded += samples
-        return samples
 
-    def _load_with_largest_scale(self, dataset: Any, indices: Sequence[Any]) -> list[Sample]:
-        pin_transforms(dataset)
-        return self._load(dataset, indices)
+def _load_variants(
+    loader: DataLoader, reader: SampleReader, table: np.ndarray | None
+) -> tuple[list[list[_Pool]], np.ndarray | None]:
+    first = [] if is_stream(loader) else list(islice(index_sampler(loader), _PLAIN_DRAWS))
+    if first and isinstance(first[0], (int, np.integer)):
+        table = scan_annotations(loader.dataset) if table is None else table
+        parts = _batchable_parts(loader, table)
+        return [[_fill_pool(reader, table, part) for part in sources] for sources in parts], table
+    # No annotations can be matched to a stream, or to indices such as (video, frame).
+    with pinned_transforms(loader.dataset):
+        samples = reader.load(first) if first else reader.first(_DRAWS_OF_VARYING_SHAPES)
+    if not samples:
+        raise AdaptError('it is empty')
+    return [[_Pool(np.zeros(1, int), {0: samples}, _extremes(samples))]], None
 
-    def _fill_pool(self, dataset: Any, table: np.ndarray, part: np.ndarray) -> _Pool:
-        instances = table[part, INSTANCES]
-        ranked = part[np.argsort(-instances, kind='stable')]
-        # The tail matters most: ranks 0, 1, 3, 7, ..., and a few from the bulk.
-        ranks = (
-            {2**power - 1 for power in range(len(part).bit_length())} if instances.any() else set()
-        )
-        ranks |= set(np.linspace(0, len(part) - 1, _PLAIN_DRAWS).astype(int))
-        heaviest = [int(ranked[0])] * _DRAWS_OF_HEAVIEST if instances.any() else []
-        largest = _largest_annotated(table, part)
-        indices = [int(ranked[rank]) for rank in sorted(ranks)] + largest
 
+def _fill_pool(reader: SampleReader, table: np.ndarray, part: np.ndarray) -> _Pool:
+    instances = table[part, INSTANCES]
+    ranked = part[np.argsort(-instances, kind='stable')]
+    # The tail matters most: ranks 0, 1, 3, 7, ..., and a few from the bulk.
+    ranks = {2**power - 1 for power in range(len(part).bit_length())} if instances.any() else set()
+    ranks |= set(np.linspace(0, len(part) - 1, _PLAIN_DRAWS).astype(int))
+    heaviest = [int(ranked[0])] * _DRAWS_OF_HEAVIEST if instances.any() else []
+    largest = _largest_annotated(table, part)
+    indices = [int(ranked[rank]) for rank in sorted(ranks)] + largest
+
+    with pinned_transforms(reader.dataset) as pinned:
+        samples = reader.load(indices + heaviest)
+    if pinned:
         # A crop after the largest resize shows fewer instances, so the plain pipeline runs too.
-        unpinned = scratch_copy(dataset)
-        pinned = pin_transforms(dataset)
-        samples = self._load(dataset, indices + heaviest)
-        if pinned and heaviest:
-            samples += self._load(unpinned, heaviest)
-        if len({(sample.height, sample.width) for sample in samples}) > 1:
-            # Random crops and branches cannot be pinned, and only more draws find their extremes.
-            again = np.resize(largest + indices[::-1], _DRAWS_OF_VARYING_SHAPES)
-            samples += self._load(dataset, again.tolist())
+        samples += reader.load(heaviest)
+    if len({(sample.height, sample.width) for sample in samples}) > 1:
+        # Random crops and branches cannot be pinned, and only more draws find their extremes.
+        again = np.resize(largest + indices[::-1], _DRAWS_OF_VARYING_SHAPES)
+        with pinned_transforms(reader.dataset):
+            samples += reader.load(again.tolist())
 
-        by_instances: dict[int, list[Sample]] = {}
-        for sample in samples:
-            by_instances.setdefault(int(table[sample.index, INSTANCES]), []).append(sample)
-        return _Pool(instances, by_instances, _extremes(samples))
+    by_instances: dict[int, list[Sample]] = {}
+    for sample in samples:
+        by_instances.setdefault(int(table[sample.index, INSTANCES]), []).append(sample)
+    return _Pool(instances, by_instances, _extremes(samples))
 
 
 def _extremes(samples: Sequence[Sample]) -> list[Sample]:
@@ -222,13 +246,20 @@ def _batchable_parts(loader: DataLoader, table: np.ndarray) -> list[list[np.ndar
     return [group for group in groups if all(len(part) for part in group)] or [sources]
 
 
-def largest_validation_batch(loader: DataLoader, sample_file: SampleFile) -> list[list[Sample]]:
+def largest_validation_batch(
+    loader: DataLoader, sample_file: SampleFile, logger: Logger
+) -> list[list[Sample]]:
     """Batches of the validation samples that are largest before the pipeline, and after it."""
-    dataset: Any = loader.dataset
-    table = scan_annotations(dataset, read_headers=True)
-    indices = _largest_annotated(table, np.arange(len(table))) or [0]
-    samples = sample_file.load(scratch_copy(dataset), indices, loader)
-    size = min(getattr(loader.batch_sampler, 'batch_size', 1), len(dataset))
+
+    def work(reading: Reading) -> list[Sample]:
+        reader = SampleReader(loader.dataset, sample_file, reading)
+        if is_stream(loader):
+            return reader.first(_PLAIN_DRAWS)
+        table = scan_annotations(loader.dataset, read_headers=True)
+        return reader.load(_largest_annotated(table, np.arange(len(table))) or [0])
+
+    samples = isolated(work, loader, logger)
+    size = min(getattr(loader.batch_sampler, 'batch_size', 1), len(loader.dataset))  # type: ignore[arg-type]
     largest = dict.fromkeys([samples[0], max(samples, key=lambda s: s.height * s.width)])
     padded = list(dict.fromkeys([*largest, *_extremes(samples)]))
     if size < len(padded):

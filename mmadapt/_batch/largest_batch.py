@@ -9,11 +9,12 @@ from mmengine.dist import get_world_size
 from mmadapt._batch import constraints, report
 from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
+from mmadapt._batch.recipe_batch import recipe_batch_of
 from mmadapt._batch.trials import Trials, trials_for
 from mmadapt._core import bounds
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
-from mmadapt._core.scaling import lr_factor
+from mmadapt._core.scaling import lr_factor, summed_lr_factor
 from mmadapt._core.search import Trial, first_size, largest_fitting, search
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.view import RunnerView
@@ -22,7 +23,8 @@ from mmadapt._memory.meters import Meter
 
 def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Choice:
     configured = configured_batch_size(run.recipe)
-    caps, requirements = constraints.size_limits(run, options)
+    added = _added_accumulation(run, options)
+    caps, requirements = constraints.size_limits(run, options, added)
     bounds.allowed_sizes(options.min_batch_size, caps, requirements)  # before any sample is loaded
     with trials_for(run, meter, options) as trials:
         caps += trials.host_caps
@@ -39,18 +41,35 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
         best = largest_fitting(tried)
         if best is None:
             raise AdaptError(_explain_failure(trials, tried, options))
-        before = trials.speed_at(configured) if best.batch_size > configured else None
+        size, trained = best.batch_size, constraints.trained_size(run, configured)
+        if size == trained and configured in sizes:
+            size = configured  # Its batches are the same, so the run stays as it is.
+        scale = constraints.scale_at(run, options, size)
+        factor = lr_factor(scale, options.lr_scaling)
+        growth = constraints.trained_size(run, size) / trained
+        if growth != 1 and options.lr_scaling != 'none':
+            reduction = trials.loss_reduction(min(t.batch_size for t in tried if t.fits))
+            if reduction == 'sum':
+                factor = summed_lr_factor(scale, growth, options.lr_scaling, run.uses_sgd)
+            report.log_loss_reduction(run.logger, reduction, growth, factor)
+        before = trials.speed_at(configured) if size > configured else None
         validation = trials.validate()
 
-    scale = constraints.scale_at(run, options, best.batch_size)
+    if added != 1:
+        report.log_added_accumulation(run, added, scale)
+    limited_by = bounds.lowest(caps).name
+    if size != sizes[-1]:
+        above = min((t.batch_size for t in tried if t.batch_size > size), default=None)
+        too_large = above and any(each.too_large for each in trials.measurements[above])
+        limited_by = 'size_limit' if too_large else 'memory'
     decision = Decision(
         mode=options.mode,
         configured_batch_size=configured,
-        batch_size=best.batch_size,
-        scale=scale,
-        lr_factor=lr_factor(scale, options.lr_scaling),
+        batch_size=size,
+        scale=scale / added,
+        lr_factor=factor,
         memory_limit_bytes=trials.limit_bytes,
-        limited_by=bounds.lowest(caps).name if best.batch_size == sizes[-1] else 'memory',
+        limited_by=limited_by,
         world_size=get_world_size(),
         trials=tried,
         ceiling_bytes=trials.ceiling_bytes,
@@ -58,6 +77,13 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
     )
     speed = trials.samples_per_second(best.batch_size)
     return Choice(decision, speed, trials.batches_vary, configured_samples_per_second=before)
+
+
+def _added_accumulation(run: RunnerView, options: Options) -> float:
+    """How many of this run's iterations an update takes for each of the recipe's."""
+    if options.base_batch_size is None:
+        return 1
+    return run.accumulation / recipe_batch_of(run, options.base_batch_size).accumulation
 
 
 def _explain_failure(trials: Trials, tried: Sequence[Trial], options: Options) -> str:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from logging import Logger
 from typing import Any
 
-import torch
-
 from mmadapt._batch.decision import Decision
 from mmadapt._batch.options import Options
 from mmadapt._core.global_batch import FEWEST_UPDATES
@@ -19,6 +17,7 @@ from mmadapt._memory.meters import Meter
 
 _HOW_TO_LIFT = {
     'memory': 'raise memory_limit or memory_fraction, or train with AMP',
+    'size_limit': 'the model failed on a larger batch, with the error above',
     'max_scale': 'raise max_scale, or lift it with max_scale=None',
     'max_batch_size': 'raise max_batch_size',
     'configured': "mode='full' may grow the batch",
@@ -45,8 +44,8 @@ def log_header(logger: Logger) -> None:
     logger.info(f'{"batch":>7} {"memory":>13} {"samples/s":>10}')
 
 
-def log_trial(logger: Logger, trial: Trial, speed: float | None, needs_two: bool) -> None:
-    row = describe_trial(trial.peak_bytes, speed, trial.fits, needs_two)
+def log_trial(logger: Logger, trial: Trial, speed: float | None, cannot_run: bool) -> None:
+    row = describe_trial(trial.peak_bytes, speed, trial.fits, cannot_run)
     logger.info(f'{trial.batch_size:>7} {row}')
 
 
@@ -71,6 +70,27 @@ def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, in
         )
 
 
+def log_loss_reduction(logger: Logger, reduction: str, growth: float, factor: float) -> None:
+    if reduction == 'sum':
+        logger.warning(
+            f'The loss is a sum over the batch, so its gradient is already {growth:.4g} times what '
+            f'it was. The LR is not scaled for that again: it is multiplied by {factor:.4g}.'
+        )
+    elif reduction != 'mean':
+        logger.warning(
+            'The loss did not measure as a mean over the batch, nor as a sum. The LR is scaled as '
+            "for a mean. If the loss grows with the batch, use lr_scaling='none'."
+        )
+
+
+def log_added_accumulation(run: RunnerView, added: float, scale: float) -> None:
+    run.logger.info(
+        f'An update takes {run.accumulation} iterations here, and is taken to have needed '
+        f'{run.accumulation / added:g} in the recipe. So the LR follows the batch of an update '
+        f'(x {scale:.4g}), and lengths follow that of an iteration (k = {scale / added:.4g}).'
+    )
+
+
 def log_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> None:
     old, new = decision.configured_batch_size, decision.batch_size
     size = f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}'
@@ -83,9 +103,7 @@ def log_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> None:
             else f': {_HOW_TO_LIFT[decision.limited_by]}'
         )
         run.logger.info(f'Limited by {decision.limited_by}{lift}.')
-    optimizers = [wrapper.optimizer for wrapper in wrappers_of(run.runner.optim_wrapper)]
-    uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
-    if uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt':
+    if run.uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt' and decision.lr_factor > 1:
         run.logger.info(
             "With SGD and k >= 4, lr_scaling='linear' may keep more accuracy. From about k = 8 "
             'it can also diverge.'

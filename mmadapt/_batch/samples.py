@@ -6,6 +6,7 @@ import io
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from torch.utils.data import DataLoader
 
 from mmadapt import _torch
+from mmadapt._engine.isolation import Reading
 
 
 @dataclass(frozen=True)
@@ -35,26 +37,11 @@ class SampleFile:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
-    def load(self, dataset: Any, indices: Sequence[Any], like: DataLoader) -> list[Sample]:
-        """Read samples where the loader ``like`` would: in a worker, if it has any.
-
-        A decoder or a database opened in the main process can break the workers forked later.
-        """
-        reader: DataLoader = DataLoader(
-            _Measured(dataset),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=[_Index(index) for index in indices],
-            num_workers=min(like.num_workers, 1),
-            collate_fn=_unchanged,
-            worker_init_fn=like.worker_init_fn,
-            multiprocessing_context=like.multiprocessing_context,
-        )
-        samples = []
-        for sample, data in reader:
-            samples.append(replace(sample, offset=self._file.seek(0, 2)))
-            self._file.write(data)
+    def store(self, index: Any, data: Any) -> Sample:
+        offset = self._file.seek(0, io.SEEK_END)
+        _SamplePickler(self._file, pickle.HIGHEST_PROTOCOL).dump(data)
         self._file.flush()
-        return samples
+        return replace(_measure(index, data), offset=offset)
 
     def fetch(self, sample: Sample) -> Any:
         self._file.seek(sample.offset)
@@ -64,22 +51,39 @@ class SampleFile:
         return like.collate_fn([self.fetch(sample) for sample in samples])
 
 
-@dataclass(frozen=True)
-class _Index:
-    """Boxes an index, since a tracking sampler's is a tuple and would be taken for a batch."""
+class SampleReader:
+    """Reads a data set into a :class:`SampleFile`. It changes the data set, so use ``isolated``.
 
-    value: Any
+    Attributes:
+        loaded: Every sample so far.
+    """
 
+    def __init__(self, dataset: Any, file: SampleFile, reading: Reading) -> None:
+        self.dataset, self._file, self._reading = dataset, file, reading
+        self.loaded: list[Sample] = []
 
-class _Measured:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def load(self, indices: Sequence[Any]) -> list[Sample]:
+        return self._store(indices, map(self._get, indices))
 
-    def __getitem__(self, index: _Index) -> tuple[Sample, bytes]:
-        data = self._dataset[index.value]
-        file = io.BytesIO()
-        _SamplePickler(file, pickle.HIGHEST_PROTOCOL).dump(data)
-        return _measure(index.value, data), file.getvalue()
+    def first(self, count: int) -> list[Sample]:
+        """The first samples of a stream."""
+        self._reading(0)
+        return self._store(range(count), iter(self.dataset))
+
+    def _get(self, index: Any) -> Any:
+        # As a DataLoader does.
+        if batched := getattr(self.dataset, '__getitems__', None):
+            return batched([index])[0]
+        return self.dataset[index]
+
+    def _store(self, indices: Sequence[Any], items: Iterator[Any]) -> list[Sample]:
+        samples = []
+        for index in indices:
+            self._reading(index)
+            samples += [self._file.store(index, data) for data in islice(items, 1)]
+        self._reading(None)
+        self.loaded += samples
+        return samples
 
 
 class _SamplePickler(pickle.Pickler):
@@ -88,10 +92,6 @@ class _SamplePickler(pickle.Pickler):
         if type(value) is torch.Tensor and _torch.is_view(value):
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
-
-
-def _unchanged(item: Any) -> Any:
-    return item
 
 
 def _measure(index: Any, data: Any) -> Sample:

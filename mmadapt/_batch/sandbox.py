@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import autocast
 
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import WHOLE, StepPlan
 from mmadapt._engine import optim
 from mmadapt._engine.config import buildable_recipe
@@ -29,16 +31,28 @@ from mmadapt._step.remedies import backup_bytes
 BatchMaker = Callable[[], Any]
 _TIMED_STEPS = 2
 _BATCH_NORM_NEEDS_TWO = 'Expected more than 1 value per channel'
+# How kernels say that a tensor has more elements than they can index.
+_SIZE_LIMIT = re.compile(
+    r'INT_MAX|32.?bit.?index|CUDNN_STATUS_NOT_SUPPORTED|invalid configuration argument'
+    r'|integer out of range',
+    re.IGNORECASE,
+)
 
 
 class Measurement:
-    """The outcome of some steps. ``peak_bytes`` is ``None`` if they could not finish."""
+    """The outcome of some steps. ``peak_bytes`` is ``None`` if they could not finish.
+
+    Attributes:
+        error: What stopped them, in its own words.
+        too_large: Whether that was the batch's size, and not its memory.
+    """
 
     def __init__(self) -> None:
         self.peak_bytes: int | None = None
         self.reached_bytes = self.backup_bytes = 0
         self.step_seconds = 0.0
-        self.needs_two_samples = False
+        self.error = ''
+        self.needs_two_samples = self.too_large = False
         self.forward_seconds = self.backward_seconds = self.update_seconds = 0.0
 
     def iteration_seconds(self, pieces: int, first_pass: bool) -> float:
@@ -48,12 +62,18 @@ class Measurement:
 
 
 class Sandbox:
-    """Steps the Runner's own model with a spare optimizer. Use :func:`sandbox_for`."""
+    """Steps the Runner's own model with a spare optimizer. Use :func:`sandbox_for`.
+
+    Attributes:
+        tolerant: Whether any error only ends the steps, as it does for a size that the run has no
+            need of. Otherwise that goes for a lack of memory and for a kernel's size limit.
+    """
 
     def __init__(self, run: RunnerView, meter: Meter, snapshot: Snapshot) -> None:
         self._runner, self._meter, self._snapshot = run.runner, meter, snapshot
         self._model, self._device = run.bare_model, run.device
         self._optim_wrapper: Any = None
+        self.tolerant = False
 
     def close(self) -> None:
         self._optim_wrapper = None
@@ -197,9 +217,12 @@ class Sandbox:
             measurement.peak_bytes = self._meter.peak_bytes()
         except Exception as error:
             # The error is not kept: its traceback holds the activations.
-            measurement.needs_two_samples = _BATCH_NORM_NEEDS_TWO in str(error)
+            measurement.error = f'{type(error).__name__}: {error}'
+            measurement.needs_two_samples = _BATCH_NORM_NEEDS_TWO in measurement.error
             if not is_out_of_memory(error) and not measurement.needs_two_samples:
-                raise
+                measurement.too_large = self.tolerant or bool(_SIZE_LIMIT.search(str(error)))
+                if not measurement.too_large or isinstance(error, AdaptError):
+                    raise
         measurement.reached_bytes = self._meter.peak_bytes()
         self._model.zero_grad()
         self._meter.release()
@@ -217,13 +240,24 @@ def sandbox_for(run: RunnerView, meter: Meter) -> Iterator[Sandbox]:
             gc.freeze()
             stack.callback(gc.unfreeze)
         stack.callback(meter.release)
-        # The autotuner tries workspaces as large as the free memory, and then does without them.
-        stack.enter_context(Patch(torch.backends.cudnn, 'benchmark', False))
+        if (cudnn := torch.backends.cudnn).benchmark:
+            # The autotuner tries workspaces as large as the free memory, and then does without.
+            stack.enter_context(Patch(cudnn, 'benchmark', False))
+            # The key of cuDNN's cached plans has this flag and not that one. Under the run's own
+            # key, the run would find the probe's untuned plans and never autotune.
+            stack.enter_context(Patch(cudnn, 'deterministic', not cudnn.deterministic))
         model = run.bare_model
         if run.is_wrapped:
             stack.enter_context(stand_in_parameters(model, model.parameters()))
-        states = optim.optimizer_states(run.runner.optim_wrapper)
-        snapshot = stack.enter_context(snapshot_of(model, run.runner.message_hub, states))
+        snapshot = stack.enter_context(
+            snapshot_of(
+                model=model,
+                tensors=[*model.parameters(), *model.buffers()],  # A script module hides its own.
+                message_hub=vars(run.runner.message_hub),
+                optimizer=optim.optimizer_states(run.runner.optim_wrapper),
+                logger=run.logger,
+            )
+        )
         sandbox = Sandbox(run, meter, snapshot)
         stack.callback(sandbox.close)
         yield sandbox

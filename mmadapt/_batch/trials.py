@@ -12,19 +12,22 @@ from typing import Any
 from mmengine.dist import get_world_size
 from mmengine.runner import ValLoop
 
-from mmadapt._batch import constraints, report
+from mmadapt._batch import report
 from mmadapt._batch.heaviest import HeaviestBatches, largest_validation_batch
+from mmadapt._batch.host_queue import Queue, host_caps, largest_host_caps
 from mmadapt._batch.options import Options
 from mmadapt._batch.ranks import on_every_rank
 from mmadapt._batch.samples import SampleFile
 from mmadapt._batch.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
 from mmadapt._batch.traits import Traits, examine
 from mmadapt._core.bounds import Cap
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
 from mmadapt._core.search import Trial
+from mmadapt._engine.built_objects import per_batch_settings
 from mmadapt._engine.config import buildable_recipe
-from mmadapt._engine.loader import index_sampler, rebuild_loader
+from mmadapt._engine.loader import final_prefetch_factor, index_sampler, rebuild_loader
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 
@@ -44,9 +47,13 @@ class Trials:
         self._run, self._meter, self._options = run, meter, options
         self._sandbox, self._samples = sandbox, samples
         self._recipe = buildable_recipe(run.runner.cfg)
+        self._configured = configured_batch_size(self._recipe)
         self.measurements: dict[int, list[Measurement]] = {}
         self.history: list[Trial] = []
-        self.host_caps = [cap for caps in on_every_rank(self._load_samples) for cap in caps]
+        self._known_queues: dict[int, list[Queue]] = {}
+        self._queue_kept = 1.0
+        on_every_rank(self._load_samples)
+        self.host_caps = [cap for caps in on_every_rank(self._host_caps) for cap in caps]
 
     def warm_up(self, size: int) -> None:
         """Take a first step, and then read the limit and the baseline. Call it before a trial."""
@@ -63,9 +70,8 @@ class Trials:
         """Try plain training steps on ``size`` samples, and log the result."""
         trial = self._try(size, partial(self._train_here, size))
         speed = None if trial.peak_bytes is None else self.samples_per_second(size)
-        report.log_trial(
-            self._run.logger, trial, speed, self.measurements[size][0].needs_two_samples
-        )
+        cannot_run = any(m.needs_two_samples or m.too_large for m in self.measurements[size])
+        report.log_trial(self._run.logger, trial, speed, cannot_run)
         return trial
 
     def speed_at(self, size: int) -> float | None:
@@ -84,23 +90,36 @@ class Trials:
         """Find how the model ties its samples together, from batches of ``size`` and twice that."""
         return on_every_rank(partial(self._examine_here, size))[0]
 
+    def loss_reduction(self, size: int) -> str:
+        """``Traits.loss``. The model may fail on the doubled batch, which the run does not need."""
+        return on_every_rank(partial(self._examine_here, size, tolerant=True))[0].loss
+
     def hold_batches_of(self, size: int) -> dict[str, Any]:
         """Make room in the host for batches of ``size``. Returns the loader's new options."""
-        loader = self._run.loader()
-        room = min((cap.size for cap in self.host_caps), default=size) / size
+        caps = [cap for caps in on_every_rank(partial(self._host_caps, size)) for cap in caps]
+        room = min((cap.size for cap in caps), default=size) / size
         # On the CPU the step needs its share of the same memory.
-        room /= 2 if self._run.device.type == 'cpu' and self.host_caps else 1
-        options, kept = constraints.shorter_queue(loader, room)
-        self._loader_bytes_per_sample *= kept
+        room /= 2 if self._run.device.type == 'cpu' and caps else 1
+        options, self._queue_kept = self._queues(size)[0].shortened(room)
         return options
 
     def _try(self, size: int, measure: Callable[[], Measurement]) -> Trial:
         start = time.perf_counter()
         found = self.measurements[size] = on_every_rank(measure)
+        if error := next((each.error for each in found if each.too_large), None):
+            self._run.logger.warning(f'The model cannot run on {size} samples at a time: {error}')
         peak = self._peak(found)
         fits = peak is not None and peak <= self._options.memory_fraction * self.limit_bytes
         self.history.append(Trial(size, peak, fits, round(time.perf_counter() - start, 3)))
         return self.history[-1]
+
+    def last_error(self) -> str:
+        """What stopped the last trial, if none has fitted. It may only look like an OOM."""
+        if not self.history or any(trial.fits for trial in self.history):
+            return ''
+        stopped = self.measurements[self.history[-1].batch_size]
+        errors = [each.error for each in stopped if each.error and not each.needs_two_samples]
+        return errors[0] if errors else ''
 
     def validate(self) -> dict[str, Any] | None:
         """Try validation at its largest. Returns ``peak_bytes`` and ``fits``, if it could run."""
@@ -132,27 +151,44 @@ class Trials:
     def batches_vary(self) -> bool:
         return any(source.vary for source in self._sources)
 
-    def _load_samples(self) -> list[Cap]:
+    def _load_samples(self) -> None:
         runner, loaders = self._run.runner, self._run.train_loaders
-        configured = configured_batch_size(self._recipe)
-        sizes = loader_batch_sizes(self._recipe, configured)
+        sizes = loader_batch_sizes(self._recipe, self._configured)
         self._sources = [
             HeaviestBatches(
                 rebuild_loader(runner, spec, loader),
-                runner.hooks,
+                self._run,
                 runner.max_iters * size * get_world_size(),
                 self._samples,
             )
             for (_, spec), loader, size in zip(loader_specs(self._recipe), loaders, sizes)
         ]
-        sample_bytes = [source.sample_bytes for source in self._sources]
-        # On the CPU, the workers' batches come out of the same memory as the step.
-        shares_host = self._run.device.type == 'cpu' and self._options.memory_limit is None
-        self._loader_bytes_per_sample = shares_host * sum(
-            constraints.host_bytes_per_sample(loader, in_all) * size / configured
-            for loader, (_, in_all), size in zip(loaders, sample_bytes, sizes)
-        )
-        return constraints.host_caps(loaders, sample_bytes, configured)
+
+    def _queues(self, size: int) -> list[Queue]:
+        """What each loader holds when the first one's batches have ``size`` samples."""
+        if size not in self._known_queues:
+            runner, loaders = self._run.runner, self._run.train_loaders
+            queues = self._known_queues[size] = []
+            sizes = loader_batch_sizes(self._recipe, size)
+            for loader, own, source in zip(loaders, sizes, self._sources):
+                factor = final_prefetch_factor(loader, own, runner.hooks)
+                in_tensors, in_all = (own * each for each in source.sample_bytes)
+                queues.append(
+                    Queue(loader.num_workers, factor, loader.pin_memory, in_tensors, in_all)
+                )
+        return self._known_queues[size]
+
+    def _host_caps(self, size: int | None = None) -> list[Cap]:
+        """For batches of ``size``; by default, the largest sizes whose own queues fit."""
+        if size is not None:
+            return host_caps(self._queues(size), size)
+        return largest_host_caps(self._queues, self._configured)
+
+    def _loader_bytes(self, size: int) -> float:
+        """On the CPU, the workers' batches come out of the same memory as the step."""
+        if self._run.device.type != 'cpu' or self._options.memory_limit is not None:
+            return 0
+        return self._queue_kept * sum(queue.host_bytes for queue in self._queues(size))
 
     def _batches(self, size: int) -> list[BatchMaker]:
         sizes = loader_batch_sizes(self._recipe, size)
@@ -173,6 +209,7 @@ class Trials:
 
     def _warm_up_here(self, size: int) -> tuple[int, int]:
         # The first step grows the CUDA context, so the limit is read again after it.
+        self._sandbox.tolerant = size > self._configured
         self._sandbox.warm_up(self._batches(size)[0], self._read_limit())
         self._own_limit = self._read_limit()
         return self._own_limit, self._sandbox.resident_bytes()
@@ -185,18 +222,20 @@ class Trials:
         )
 
     def _train_here(self, size: int) -> Measurement:
+        self._sandbox.tolerant = size > self._configured
         measurement = self._sandbox.train(self._batches(size), self._own_limit)
         if measurement.peak_bytes is not None:
-            measurement.peak_bytes += int(self._loader_bytes_per_sample * size)
+            measurement.peak_bytes += int(self._loader_bytes(size))
         return measurement
 
     def _train_piece_here(self, size: int, plan: StepPlan, pieces: int) -> Measurement:
         accumulates = pieces > 1 or self._run.accumulation > 1
+        self._sandbox.tolerant = size > self._configured
         measurement = self._sandbox.train_pieces(
             self._batches(size), self._own_limit, plan, accumulates
         )
         if measurement.peak_bytes is not None:
-            beside = self._loader_bytes_per_sample * size * pieces + measurement.backup_bytes
+            beside = self._loader_bytes(size * pieces) + measurement.backup_bytes
             if self._run.accumulation > 1:  # Earlier iterations' gradients are backed up.
                 trained = (p for p in self._run.bare_model.parameters() if p.requires_grad)
                 beside += sum(p.nbytes for p in trained) * min(pieces, 2)
@@ -205,7 +244,7 @@ class Trials:
             measurement.peak_bytes += int(beside)
         return measurement
 
-    def _examine_here(self, size: int) -> Traits:
+    def _examine_here(self, size: int, tolerant: bool = False) -> Traits:
         traits, source = Traits(), self._sources[0]
         samples = source.batches(2 * size)[0]
         if len(self._sources) > 1 or hasattr(index_sampler(self._run.loader()), 'num_per_source'):
@@ -219,7 +258,9 @@ class Trials:
 
         sync_bn = bool(self._run.runner.cfg.get('sync_bn'))
         work = partial(examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn)
+        self._sandbox.tolerant = tolerant
         self._sandbox.experiment(work, self._own_limit)
+        traits.per_batch = per_batch_settings(self._run.bare_model, self._options.rules)
         return traits
 
     def _peak(self, measurements: Sequence[Measurement]) -> int | None:
@@ -229,10 +270,12 @@ class Trials:
     def _validate_here(self) -> Measurement | str:
         loader = self._run.loader('val')
         try:
-            batches = largest_validation_batch(loader, self._samples)
+            batches = largest_validation_batch(loader, self._samples, self._run.logger)
             self._largest = batches[0][0].index
             makers = [partial(self._samples.collate, batch, loader) for batch in batches]
-            return self._sandbox.validate(makers, self._own_limit)
+            self._sandbox.tolerant = False
+            found = self._sandbox.validate(makers, self._own_limit)
+            return found.error if found.too_large else found
         except Exception as error:
             # This trial is advice. It may fail for want of a hook that real validation runs first.
             return repr(error)
@@ -242,4 +285,10 @@ class Trials:
 def trials_for(run: RunnerView, meter: Meter, options: Options) -> Iterator[Trials]:
     """Trials after which the Runner is as it was found."""
     with tempfile.TemporaryFile() as file, sandbox_for(run, meter) as sandbox:
-        yield Trials(run, meter, options, sandbox, SampleFile(file))
+        trials = Trials(run, meter, options, sandbox, SampleFile(file))
+        try:
+            yield trials
+        except AdaptError as error:
+            if cause := trials.last_error():
+                raise AdaptError(f'{error} The last trial ended with {cause}') from None
+            raise

@@ -1,17 +1,21 @@
-"""Seeing through data set wrappers, and copying a data set to experiment on."""
+"""Seeing through data set wrappers, naming samples, and trying other pipelines."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from mmengine.dataset import ClassBalancedDataset, Compose, ConcatDataset, RepeatDataset
 from mmengine.runner.runner import _SlicedDataset
+from torch.utils.data import Dataset
 
 from mmadapt._engine.config import class_names
 
 _INNER_NAMES = ('dataset', '_dataset', 'datasets')
+_FILE_KEYS = ('img_path', 'filename', 'frame_dir', 'video_path', 'audio_path', 'lidar_path')
 _STOCK_WRAPPERS = (ConcatDataset, RepeatDataset, ClassBalancedDataset, _SlicedDataset)
 
 
@@ -31,11 +35,22 @@ def inner_datasets(dataset: Any) -> list[Any]:
     return [inner for name, held in found for inner in (held if name == 'datasets' else [held])]
 
 
-def walk_datasets(dataset: Any) -> Iterator[Any]:
-    """A data set and all those under it."""
-    yield dataset
-    for inner in inner_datasets(dataset):
-        yield from walk_datasets(inner)
+def walk_datasets(dataset: Any) -> list[Any]:
+    """A data set and all those under it, whatever the attributes that hold them are called."""
+    found, seen = [dataset], {id(dataset)}
+    for layer in found:
+        for held in getattr(layer, '__dict__', {}).values():
+            is_list = isinstance(held, (list, tuple)) and held and _is_dataset(held[0])
+            for inner in held if is_list else [held]:
+                if _is_dataset(inner) and id(inner) not in seen:
+                    seen.add(id(inner))
+                    found.append(inner)
+    return found
+
+
+def _is_dataset(value: Any) -> bool:
+    indexable = hasattr(type(value), '__getitem__') and hasattr(type(value), '__len__')
+    return isinstance(value, Dataset) or (indexable and hasattr(value, '__dict__'))
 
 
 def reads_like(dataset: Any, kind: Any) -> bool:
@@ -67,6 +82,15 @@ def locate_sample(dataset: Any, index: int) -> tuple[int, int]:
     return leaf + sum(len(leaf_datasets(other)) for other in parts[:part]), index
 
 
+def describe_sample(dataset: Any, index: Any) -> str:
+    """The sample's index, and its file if the annotations name one."""
+    with suppress(Exception):  # This is for the message of another error.
+        leaf, at = locate_sample(dataset, index)
+        info = leaf_datasets(dataset)[leaf].get_data_info(at)
+        return f'sample {index} ({next(info[key] for key in _FILE_KEYS if info.get(key))})'
+    return f'sample {index}'
+
+
 def scratch_copy(dataset: Any) -> Any:
     """A copy that shares the annotations and has transforms of its own.
 
@@ -88,23 +112,29 @@ def _is_generator(value: Any) -> bool:
     return type(value).__name__ in ('Generator', 'RandomState', 'Random')
 
 
-def switched_copies(dataset: Any, hooks: list[Any]) -> Iterator[Any]:
-    """A scratch copy for each pipeline that one of the hooks will turn on later."""
+def pipeline_switches(hooks: list[Any], epochs: int) -> Iterator[tuple[str, Callable[[Any], None]]]:
+    """For each pipeline that a hook turns on within ``epochs``, its name and how to turn it on."""
     for hook in hooks:
         names = class_names(type(hook))
-        if 'YOLOXModeSwitchHook' in names and hasattr(dataset, 'update_skip_type_keys'):
-            twin = scratch_copy(dataset)
-            twin.update_skip_type_keys(hook.skip_type_keys)
-            yield twin
-        elif 'PipelineSwitchHook' in names:
-            twin = scratch_copy(dataset)
-            twin.pipeline = Compose(copy.deepcopy(hook.switch_pipeline))
-            yield twin
+        if 'YOLOXModeSwitchHook' in names and hook.num_last_epochs >= 0:
+            yield names[0], partial(_skip_transforms, hook.skip_type_keys)
+        elif 'PipelineSwitchHook' in names and hook.switch_epoch < epochs:
+            yield names[0], partial(_replace_pipeline, hook.switch_pipeline)
         elif 'SwitchRecipeHook' in names:
-            for recipe in hook.schedule.values():
-                if 'train_pipeline' in recipe:
-                    twin = scratch_copy(dataset)
-                    for layer in walk_datasets(twin):
-                        if hasattr(layer, 'pipeline'):
-                            layer.pipeline = copy.deepcopy(recipe['train_pipeline'])
-                    yield twin
+            for epoch, recipe in hook.schedule.items():
+                if 'train_pipeline' in recipe and epoch <= epochs:
+                    yield names[0], partial(_replace_every_pipeline, recipe['train_pipeline'])
+
+
+def _skip_transforms(names: Any, dataset: Any) -> None:
+    dataset.update_skip_type_keys(names)
+
+
+def _replace_pipeline(specs: Any, dataset: Any) -> None:
+    dataset.pipeline = Compose(copy.deepcopy(specs))
+
+
+def _replace_every_pipeline(pipeline: Any, dataset: Any) -> None:
+    for layer in walk_datasets(dataset):
+        if hasattr(layer, 'pipeline'):
+            layer.pipeline = pipeline

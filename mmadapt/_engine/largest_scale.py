@@ -4,48 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
 from mmadapt._engine.config import class_names
 from mmadapt._engine.datasets import walk_datasets
+from mmadapt._engine.patch import Patch
 
 
-def _pin_random_resize(transform: Any) -> None:
+def _pin_random_resize(transform: Any) -> Patch:
     if isinstance(transform.scale[0], int):
-        transform.ratio_range = (max(transform.ratio_range),) * 2
-    else:
-        transform.scale = [tuple(map(max, *transform.scale))] * 2
+        return Patch(transform, 'ratio_range', (max(transform.ratio_range),) * 2)
+    return Patch(transform, 'scale', [tuple(map(max, *transform.scale))] * 2)
 
 
-def _pin_choice(transform: Any) -> None:
+def _pin_choice(transform: Any) -> Patch:
     def area(scale: Any) -> float:
         return math.prod(scale) if isinstance(scale, (list, tuple)) else scale**2
 
-    transform.scales = [max(transform.scales, key=area)]
+    return Patch(transform, 'scales', [max(transform.scales, key=area)])
 
 
-def _pin_rescale(transform: Any) -> None:
-    transform.scale_range = (max(transform.scale_range),) * 2
+def _pin_rescale(transform: Any) -> Patch:
+    return Patch(transform, 'scale_range', (max(transform.scale_range),) * 2)
 
 
-_PINS: Mapping[str, Callable[[Any], None]] = {
+_PINS: Mapping[str, Callable[[Any], Patch]] = {
     'RandomResize': _pin_random_resize,
     'RandomChoiceResize': _pin_choice,
     'RandomRescale': _pin_rescale,
 }
 
 
-def pin_transforms(scratch_dataset: Any) -> bool:
-    """Pin the random resizes of a scratch copy, and tell whether it had any."""
-    pinned = False
-    for layer in walk_datasets(scratch_dataset):
-        for transform in _transforms_in(getattr(layer, 'pipeline', None)):
-            for name in _PINS.keys() & class_names(type(transform)):
-                _PINS[name](transform)
-                pinned = True
-    return pinned
+@contextmanager
+def pinned_transforms(dataset: Any) -> Iterator[bool]:
+    """Pin the random resizes of a data set for a while. Yields whether it has any."""
+    with ExitStack() as stack:
+        pins = [
+            stack.enter_context(_PINS[name](transform))
+            for layer in walk_datasets(dataset)
+            for attribute in ('pipeline', 'transform', 'transforms')
+            for transform in _transforms_in(getattr(layer, '__dict__', {}).get(attribute))
+            for name in _PINS.keys() & class_names(type(transform))
+        ]
+        yield bool(pins)
 
 
 def _transforms_in(node: Any) -> Iterator[Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from mmengine.runner import Runner
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from mmadapt import _torch
 from mmadapt._engine.config import class_names
@@ -36,8 +38,40 @@ def stop_train_workers(runner: Runner) -> None:
     _torch.stop_workers(iterator)
 
 
+def is_stream(loader: DataLoader) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+@runtime_checkable
+class SetsPrefetch(Protocol):
+    """A hook that gives the training loader another queue, after the batch size is chosen."""
+
+    def prefetch_factor(self, loader: DataLoader) -> int | None:
+        """What it will use for a loader like this one."""
+
+
+def final_prefetch_factor(loader: DataLoader, batch_size: int, hooks: Sequence[Any]) -> int:
+    """The batches of this size that each worker will have ready, once hooks have had their say."""
+    alike = copy.copy(loader)
+    # A DataLoader refuses another size once it is built, and a copy must not own its workers.
+    vars(alike).update(batch_size=loader.batch_size and batch_size, _iterator=None)
+    factors = [
+        hook.prefetch_factor(alike)
+        for hook in hooks
+        if loader.num_workers and isinstance(hook, SetsPrefetch) and callable(hook.prefetch_factor)
+    ]
+    return max(filter(None, factors), default=loader.prefetch_factor or 0)
+
+
 def index_sampler(loader: DataLoader) -> Any:
-    """The sampler of single indices. Under a batch sampler, ``loader.sampler`` is a dummy."""
+    """The sampler of single indices. Under a batch sampler, ``loader.sampler`` is a dummy.
+
+    For a stream it is a range as long as the stream claims to be, which is empty if it does not.
+    """
+    if is_stream(loader):
+        with suppress(TypeError):
+            return range(len(loader.dataset))  # type: ignore[arg-type]
+        return range(0)
     return getattr(loader.batch_sampler, 'sampler', loader.sampler)
 
 

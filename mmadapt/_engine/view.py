@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from mmadapt._core.recipe import loader_batch_size
 from mmadapt._engine.config import read_recipe
-from mmadapt._engine.optim import accumulation_of
+from mmadapt._engine.optim import accumulation_of, wrappers_of
 
 HookT = TypeVar('HookT')
 
@@ -71,6 +71,11 @@ class RunnerView:
     def accumulation(self) -> int:
         """The iterations in one update."""
         return accumulation_of(self.runner.optim_wrapper)
+
+    @property
+    def uses_sgd(self) -> bool:
+        wrappers = wrappers_of(self.runner.optim_wrapper)
+        return any(isinstance(wrapper.optimizer, torch.optim.SGD) for wrapper in wrappers)
 
     @property
     def updates(self) -> int:

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import with_batch_size
 from mmadapt._engine.keyed_loader import has_known_order, samples_like
-from mmadapt._engine.loader import index_sampler, rebuild_loader
+from mmadapt._engine.loader import index_sampler, is_stream, rebuild_loader
 from mmadapt._engine.patch import Patch
 
 
@@ -32,7 +32,7 @@ def build_loader_of_ranks(
     """Build the loader of ``spec`` for ``ranks`` virtual ranks with ``size`` samples each."""
     loader = rebuild_loader(runner, with_batch_size(spec, ranks * size), old)
     rank, world_size = get_dist_info()
-    if ranks == 1:
+    if ranks == 1 or is_stream(loader):  # A stream has no sampler, and its batches are dealt out.
         return loader
     if has_known_order(loader):
         sampler: Any = loader.sampler

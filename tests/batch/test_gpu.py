@@ -183,3 +183,38 @@ def test_upstream_resnet50_trains_at_the_chosen_size(tmp_path, record_property):
     record_property('probe', f'{sum(t["seconds"] for t in record["trials"]):.1f} s of trials')
     assert set(run.trace.sizes[:3]) == {record['batch_size']}
     assert watch_of(run).peak <= record['memory_limit_bytes']
+
+
+class CountKernels(Hook):
+    """The CUDA kernels that each of the first two steps launches."""
+
+    def __init__(self):
+        self.counts = []
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter < 2:
+            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            self.profile.start()
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if runner.iter < 2:
+            torch.cuda.synchronize()
+            self.profile.stop()
+            on_device = torch.autograd.DeviceType.CUDA
+            self.counts.append(sum(e.device_type == on_device for e in self.profile.events()))
+
+
+def test_cudnn_still_autotunes_the_shape_that_the_probe_tried(tmp_path, record_property):
+    def extra_kernels(width, **hook):
+        """Autotuning runs every candidate in the first step. Each width has plans of its own."""
+        cfg = toys.epoch_recipe(custom_hooks=[dict(type=f'{__name__}.CountKernels')])
+        cfg.model.update(width=width, depth=2)
+        cfg.train_dataloader.dataset.side = 32
+        cfg = with_hook(cfg, **hook)
+        run = Run(cfg, tmp_path / str(width), env_cfg=dict(cudnn_benchmark=True))
+        first, second = next(h.counts for h in run.runner.hooks if isinstance(h, CountKernels))
+        return first - second
+
+    stock, probed = extra_kernels(40, mode='none'), extra_kernels(56, mode='safe')
+    record_property('kernels of autotuning', f'{probed} after a probe, {stock} without')
+    assert probed > 0.5 * stock > 0

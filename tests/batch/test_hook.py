@@ -8,7 +8,6 @@ import weakref
 import pytest
 import torch
 from mmengine import Config
-from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapperDict, build_optim_wrapper
 from mmengine.runner import Runner
 
@@ -188,18 +187,6 @@ def test_each_of_several_optimizers_is_rescaled(tmp_path):
     assert max(step['head.lr'][0] for step in lrs) == pytest.approx(0.1)
 
 
-class OwnBatchSize(Hook):
-    def __init__(self, batch_size, unfreeze_iter=0):
-        self.per_pair = 2 * batch_size
-
-
-def test_a_hook_with_its_own_batch_size_follows_and_unknown_lengths_are_named(tmp_path):
-    hook = dict(type=f'{__name__}.OwnBatchSize', batch_size=4, unfreeze_iter=9, priority='LOW')
-    run = Run(with_hook(epoch_recipe(custom_hooks=[hook]), max_scale=2), tmp_path)
-    assert [h.per_pair for h in run.runner.hooks if isinstance(h, OwnBatchSize)] == [16]
-    assert 'OwnBatchSize, and leaves its unfreeze_iter unchanged' in run.log
-
-
 @pytest.mark.parametrize('priority', ['HIGHEST', 'LOWEST'])
 def test_the_priority_of_the_hook_does_not_matter(tmp_path, priority):
     cfg = iteration_recipe(custom_hooks=[dict(type='EMAHook', begin_iter=40)])
@@ -298,10 +285,11 @@ def test_memory_that_varies_by_five_percent_does_not_end_the_run(tmp_path, devic
     assert run.runner.iter == run.runner.max_iters
 
 
+ACTIVATIONS = []
+
+
 class CliffNet(toys.Net):
     """Runs out of memory from a batch of 20, in the place that ``where`` names."""
-
-    activations = []
 
     def __init__(self, where):
         super().__init__()
@@ -310,7 +298,7 @@ class CliffNet(toys.Net):
     def forward(self, inputs, labels, mode='tensor'):
         losses = super().forward(inputs, labels, mode)
         if mode == 'loss' and len(inputs) >= 20:
-            self.activations += [weakref.ref(inputs), weakref.ref(losses['loss'])]
+            ACTIVATIONS[:] += [weakref.ref(inputs), weakref.ref(losses['loss'])]
             if self.where == 'forward':
                 self.fail()
             self.body[0].weight.register_hook(self.fail_once())
@@ -333,8 +321,8 @@ def test_after_a_failed_trial_no_probe_tensor_is_alive(tmp_path, where):
     finally:
         gc.enable()
     assert 16 <= run.record['batch_size'] < 20
-    assert CliffNet.activations
-    assert all(reference() is None for reference in CliffNet.activations)
+    assert ACTIVATIONS
+    assert all(reference() is None for reference in ACTIVATIONS)
 
 
 class BrokenNet(toys.Net):

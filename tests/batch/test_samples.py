@@ -1,7 +1,6 @@
 import tempfile
 
 import torch
-from torch.utils.data import DataLoader
 
 from mmadapt._batch.samples import SampleFile
 
@@ -11,7 +10,7 @@ def test_a_sample_of_an_in_memory_data_set_is_shelved_without_the_rest_and_comes
     dataset = [dict(inputs=image) for image in images]
     with tempfile.TemporaryFile() as file:
         sample_file = SampleFile(file)
-        (sample,) = sample_file.load(dataset, [7], DataLoader(dataset))
+        sample = sample_file.store(7, dataset[7])
         assert (sample.height, sample.width, sample.tensor_bytes) == (8, 6, 576)
         assert file.tell() < 2000
         sample_file.fetch(sample)['inputs'].zero_()

@@ -1,4 +1,7 @@
+import itertools
+import threading
 from collections import OrderedDict, deque
+from datetime import date
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +26,7 @@ def test_state_outside_the_state_dict_is_restored_in_place():
     hub = MessageHub('snapshot')
     hub.update_scalar('loss', 1.0)
 
-    with snapshot_of(model, hub):
+    with snapshot_of(model=model, hub=vars(hub), logger=None):
         drawn = model.helper.rng.random(), torch.rand(1)
         model(torch.ones(2, dtype=torch.bfloat16)).sum().backward()
         model.weight.data = torch.zeros(5)
@@ -48,3 +51,26 @@ def test_state_outside_the_state_dict_is_restored_in_place():
     assert model.helper.counts.tolist() == [0, 0]
     assert (model.helper.rng.random(), torch.rand(1)) == drawn
     assert hub.get_scalar('loss').data[0].tolist() == [1.0] and 'iter' not in hub.runtime_info
+
+
+def warnings_of(model, change):
+    said = []
+    with snapshot_of(model=model, logger=SimpleNamespace(warning=said.append)):
+        change()
+    return said
+
+
+def test_an_iterator_keeps_its_identity_and_goes_over_the_same_layers():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    turns = model.turns = itertools.cycle(list(model))
+    drawn = []
+    assert not warnings_of(model, lambda: drawn.append(next(model.turns)))
+    assert model.turns is turns and drawn[0] is next(turns) is model[0]
+
+
+def test_what_cannot_be_restored_is_named_and_what_is_unchanged_is_not():
+    model = nn.Sequential(nn.Identity())
+    model[0].ramp = (step for step in range(9))
+    model.pair, model.lock, model.day = (itertools.count(),), threading.Lock(), date(2020, 1, 1)
+    (warning,) = warnings_of(model, lambda: (next(model[0].ramp), next(model.pair[0])))
+    assert 'cannot restore model.pair[0], model.0.ramp. If' in warning

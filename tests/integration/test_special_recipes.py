@@ -117,3 +117,47 @@ def test_deformable_convolutions_get_a_size_that_they_can_run(tmp_path, digits):
     cfg.model.neck.norm_cfg = dict(type='BN')
     cfg.train_dataloader.dataset.pipeline[2].scale = (96, 96)
     assert Run(with_hook(cfg, max_batch_size=11), tmp_path).trace.sizes == [8] * 3
+
+
+def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    dynamic = recipes.upstream('mmdet', 'dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco.py').model
+    cfg.model.roi_head.type = 'DynamicRoIHead'
+    cfg.model.roi_head.bbox_head.loss_bbox = dynamic.roi_head.bbox_head.loss_bbox
+    cfg.model.train_cfg.rcnn.dynamic_rcnn = dict(
+        dynamic.train_cfg.rcnn.dynamic_rcnn, update_iter_interval=4
+    )
+    drop = dict(type='DropBlock', drop_prob=0.1, block_size=1, warmup_iters=8)
+    cfg.model.backbone.update(depth=50, plugins=[dict(cfg=drop, position='after_conv3')])
+    cfg.model.neck.in_channels = [32, 64, 128, 256]
+    cfg.model.rpn_head.loss_bbox = dict(type='GHMR', momentum=0.5)
+    model = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model
+    assert model.roi_head.train_cfg.dynamic_rcnn.update_iter_interval == 2
+    assert {m.warmup_iters for m in model.modules() if hasattr(m, 'warmup_iters')} == {4}
+    assert model.rpn_head.loss_bbox.momentum == 0.25
+
+
+def test_ohem_and_the_ema_head_follow(tmp_path, digits):
+    cfg = recipes.segformer(digits)
+    cfg.model.decode_head = dict(
+        type='EMAHead',
+        in_channels=32,
+        in_index=3,
+        channels=8,
+        num_classes=11,
+        ema_channels=8,
+        num_bases=2,
+        num_stages=1,
+        momentum=0.5,
+        loss_decode=dict(type='OhemCrossEntropy', thres=0.01, min_kept=1000),
+    )
+    head = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model.decode_head
+    assert (head.loss_decode.min_kept, head.ema_module.momentum) == (2000, 0.75)
+
+
+@pytest.mark.parametrize('recipe', [recipes.resnet, recipes.mask_rcnn, recipes.yolox, recipes.tsn])
+def test_an_upstream_recipe_gets_no_warning_of_its_state_rules_or_loss(tmp_path, digits, recipe):
+    cfg = recipe(digits)
+    log = Run(with_hook(cfg, max_scale=2, rules=dict(Trace={})), tmp_path).log
+    complaints = ('cannot restore', 'no rule', 'The loss', 'without a child')
+    assert [line for line in log.splitlines() if any(words in line for words in complaints)] == []

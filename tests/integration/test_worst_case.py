@@ -11,22 +11,24 @@ from mmengine.hooks import Hook
 from tests.batch.toys import Run, with_hook
 from tests.integration import recipes
 
+SEEN = []
+
 
 class Watch(Hook):
     """Collects (height, width, instances of each sample) for the probe and for the training."""
 
     def before_run(self, runner):
-        probe, training = self.probe, self.training = [], []
-        started = self.started = []
+        # Not in the closure or the hook: the probe restores all that the model can reach.
+        SEEN[:] = self.probe, self.training = [], []
 
         def watch(module, arguments, batch):
             counts = [len(getattr(s, 'gt_instances', ())) for s in batch['data_samples']]
-            (training if started else probe).append((*batch['inputs'].shape[-2:], counts))
+            SEEN[0].append((*batch['inputs'].shape[-2:], counts))
 
         runner.model.data_preprocessor.register_forward_hook(watch)
 
     def before_train_epoch(self, runner):
-        self.started.append(True)
+        SEEN[0] = self.training
 
 
 def watched(cfg, tmp_path, **options):
@@ -95,9 +97,10 @@ def test_a_pipeline_that_is_switched_on_later_is_probed(tmp_path, digits):
     cfg = recipes.mask_rcnn(digits)
     later = [dict(step) for step in cfg.train_dataloader.dataset.pipeline]
     later[2]['scale'] = (128, 128)
-    cfg.custom_hooks = [dict(type='PipelineSwitchHook', switch_epoch=5, switch_pipeline=later)]
+    cfg.custom_hooks = [dict(type='PipelineSwitchHook', switch_epoch=1, switch_pipeline=later)]
+    cfg.train_cfg.max_epochs = 2
     watch = watched(cfg, tmp_path)
-    assert (largest(watch.probe), largest(watch.training)) == (128**2, 64**2)
+    assert (largest(watch.probe), largest(watch.training[:6])) == (128**2, 64**2)
 
 
 @pytest.mark.parametrize(
