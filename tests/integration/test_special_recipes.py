@@ -1,7 +1,9 @@
 """Upstream samplers, hooks, loops and models that keep a batch size of their own."""
 
 import pytest
+from mmengine.registry import MODELS
 
+from mmadapt._engine.built_objects import per_batch_settings
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import recipes
@@ -137,7 +139,7 @@ def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
     assert model.rpn_head.loss_bbox.momentum == 0.25
 
 
-def test_ohem_and_the_ema_head_follow(tmp_path, digits):
+def test_the_ema_head_follows(tmp_path, digits):
     cfg = recipes.segformer(digits)
     cfg.model.decode_head = dict(
         type='EMAHead',
@@ -149,10 +151,27 @@ def test_ohem_and_the_ema_head_follow(tmp_path, digits):
         num_bases=2,
         num_stages=1,
         momentum=0.5,
-        loss_decode=dict(type='OhemCrossEntropy', thres=0.01, min_kept=1000),
     )
     head = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model.decode_head
-    assert (head.loss_decode.min_kept, head.ema_module.momentum) == (2000, 0.75)
+    assert head.ema_module.momentum == 0.75
+
+
+class OhemNet(toys.Net):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = MODELS.build(loss)
+
+    def forward(self, inputs, labels, mode):
+        scores = self.head(self.body(inputs))[..., None, None]
+        return dict(loss=self.loss(scores, labels[:, None, None]))
+
+
+def test_ohem_keeps_as_many_pixels_for_each_sample(tmp_path):
+    loss = dict(type='mmseg.OhemCrossEntropy', thres=0.01, min_kept=2)
+    cfg = toys.epoch_recipe(model=dict(type=f'{__name__}.OhemNet', loss=loss))
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    model = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model
+    assert (model.loss.min_kept, per_batch_settings(model)) == (4, ['OhemCrossEntropy.min_kept'])
 
 
 @pytest.mark.parametrize('recipe', [recipes.resnet, recipes.mask_rcnn, recipes.yolox, recipes.tsn])
