@@ -135,7 +135,8 @@ def test_accumulation_counts_in_the_global_batch_and_finishes(tmp_path):
     cfg = iteration_recipe()
     cfg.optim_wrapper.accumulative_counts = 3
     run = check_same_as_adapted(cfg, tmp_path, base_batch_size=6, max_scale=4, lr_scaling='Linear')
-    assert (run.record['batch_size'], run.record['scale']) == (8, 4)
+    assert (run.record['batch_size'], run.record['lr_factor']) == (8, 4)
+    assert (run.record['scale'], sum(run.trace.sizes)) == (4 / 3, 48 * 6)
     assert max(base_lrs(run)) == pytest.approx(0.12)
 
 
