@@ -205,3 +205,11 @@ def remaining_index_batches(iterator: Any) -> tuple[Iterator[Any], int]:
 def forget_persistent_workers(loader: DataLoader) -> None:
     """Make the loader's next pass start workers of its own."""
     loader._iterator = None
+
+
+def act_as_only_worker(dataset: Any) -> None:
+    """Have ``get_worker_info()`` describe this process as a loader's single worker."""
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(
+        id=0, num_workers=1, seed=torch.initial_seed(), dataset=dataset
+    )

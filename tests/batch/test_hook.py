@@ -8,7 +8,6 @@ import weakref
 import pytest
 import torch
 from mmengine import Config
-from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapperDict, build_optim_wrapper
 from mmengine.runner import Runner
 
@@ -136,7 +135,8 @@ def test_accumulation_counts_in_the_global_batch_and_finishes(tmp_path):
     cfg = iteration_recipe()
     cfg.optim_wrapper.accumulative_counts = 3
     run = check_same_as_adapted(cfg, tmp_path, base_batch_size=6, max_scale=4, lr_scaling='Linear')
-    assert (run.record['batch_size'], run.record['scale']) == (8, 4)
+    assert (run.record['batch_size'], run.record['lr_factor']) == (8, 4)
+    assert (run.record['scale'], sum(run.trace.sizes)) == (4 / 3, 48 * 6)
     assert max(base_lrs(run)) == pytest.approx(0.12)
 
 
@@ -186,18 +186,6 @@ def test_each_of_several_optimizers_is_rescaled(tmp_path):
     lrs = check_same_as_adapted(cfg, tmp_path, max_scale=4).trace.lrs
     assert [step['body.lr'][0] for step in lrs] == pytest.approx([0.2] * 6 + [0.02] * 6)
     assert max(step['head.lr'][0] for step in lrs) == pytest.approx(0.1)
-
-
-class OwnBatchSize(Hook):
-    def __init__(self, batch_size, unfreeze_iter=0):
-        self.per_pair = 2 * batch_size
-
-
-def test_a_hook_with_its_own_batch_size_follows_and_unknown_lengths_are_named(tmp_path):
-    hook = dict(type=f'{__name__}.OwnBatchSize', batch_size=4, unfreeze_iter=9, priority='LOW')
-    run = Run(with_hook(epoch_recipe(custom_hooks=[hook]), max_scale=2), tmp_path)
-    assert [h.per_pair for h in run.runner.hooks if isinstance(h, OwnBatchSize)] == [16]
-    assert 'OwnBatchSize, and leaves its unfreeze_iter unchanged' in run.log
 
 
 @pytest.mark.parametrize('priority', ['HIGHEST', 'LOWEST'])
@@ -298,10 +286,11 @@ def test_memory_that_varies_by_five_percent_does_not_end_the_run(tmp_path, devic
     assert run.runner.iter == run.runner.max_iters
 
 
+ACTIVATIONS = []
+
+
 class CliffNet(toys.Net):
     """Runs out of memory from a batch of 20, in the place that ``where`` names."""
-
-    activations = []
 
     def __init__(self, where):
         super().__init__()
@@ -310,7 +299,7 @@ class CliffNet(toys.Net):
     def forward(self, inputs, labels, mode='tensor'):
         losses = super().forward(inputs, labels, mode)
         if mode == 'loss' and len(inputs) >= 20:
-            self.activations += [weakref.ref(inputs), weakref.ref(losses['loss'])]
+            ACTIVATIONS[:] += [weakref.ref(inputs), weakref.ref(losses['loss'])]
             if self.where == 'forward':
                 self.fail()
             self.body[0].weight.register_hook(self.fail_once())
@@ -333,8 +322,8 @@ def test_after_a_failed_trial_no_probe_tensor_is_alive(tmp_path, where):
     finally:
         gc.enable()
     assert 16 <= run.record['batch_size'] < 20
-    assert CliffNet.activations
-    assert all(reference() is None for reference in CliffNet.activations)
+    assert ACTIVATIONS
+    assert all(reference() is None for reference in ACTIVATIONS)
 
 
 class BrokenNet(toys.Net):

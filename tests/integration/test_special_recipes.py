@@ -1,7 +1,9 @@
 """Upstream samplers, hooks, loops and models that keep a batch size of their own."""
 
 import pytest
+from mmengine.registry import MODELS
 
+from mmadapt._engine.built_objects import per_batch_settings
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import recipes
@@ -117,3 +119,64 @@ def test_deformable_convolutions_get_a_size_that_they_can_run(tmp_path, digits):
     cfg.model.neck.norm_cfg = dict(type='BN')
     cfg.train_dataloader.dataset.pipeline[2].scale = (96, 96)
     assert Run(with_hook(cfg, max_batch_size=11), tmp_path).trace.sizes == [8] * 3
+
+
+def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    dynamic = recipes.upstream('mmdet', 'dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco.py').model
+    cfg.model.roi_head.type = 'DynamicRoIHead'
+    cfg.model.roi_head.bbox_head.loss_bbox = dynamic.roi_head.bbox_head.loss_bbox
+    cfg.model.train_cfg.rcnn.dynamic_rcnn = dict(
+        dynamic.train_cfg.rcnn.dynamic_rcnn, update_iter_interval=4
+    )
+    drop = dict(type='DropBlock', drop_prob=0.1, block_size=1, warmup_iters=8)
+    cfg.model.backbone.update(depth=50, plugins=[dict(cfg=drop, position='after_conv3')])
+    cfg.model.neck.in_channels = [32, 64, 128, 256]
+    cfg.model.rpn_head.loss_bbox = dict(type='GHMR', momentum=0.5)
+    model = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model
+    assert model.roi_head.train_cfg.dynamic_rcnn.update_iter_interval == 2
+    assert {m.warmup_iters for m in model.modules() if hasattr(m, 'warmup_iters')} == {4}
+    assert model.rpn_head.loss_bbox.momentum == 0.25
+
+
+def test_the_ema_head_follows(tmp_path, digits):
+    cfg = recipes.segformer(digits)
+    cfg.model.decode_head = dict(
+        type='EMAHead',
+        in_channels=32,
+        in_index=3,
+        channels=8,
+        num_classes=11,
+        ema_channels=8,
+        num_bases=2,
+        num_stages=1,
+        momentum=0.5,
+    )
+    head = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model.decode_head
+    assert head.ema_module.momentum == 0.75
+
+
+class OhemNet(toys.Net):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = MODELS.build(loss)
+
+    def forward(self, inputs, labels, mode):
+        scores = self.head(self.body(inputs))[..., None, None]
+        return dict(loss=self.loss(scores, labels[:, None, None]))
+
+
+def test_ohem_keeps_as_many_pixels_for_each_sample(tmp_path):
+    loss = dict(type='mmseg.OhemCrossEntropy', thres=0.01, min_kept=2)
+    cfg = toys.epoch_recipe(model=dict(type=f'{__name__}.OhemNet', loss=loss))
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    model = check_same_as_adapted(cfg, tmp_path, max_scale=2).runner.model
+    assert (model.loss.min_kept, per_batch_settings(model)) == (4, ['OhemCrossEntropy.min_kept'])
+
+
+@pytest.mark.parametrize('recipe', [recipes.resnet, recipes.mask_rcnn, recipes.yolox, recipes.tsn])
+def test_an_upstream_recipe_gets_no_warning_of_its_state_rules_or_loss(tmp_path, digits, recipe):
+    cfg = recipe(digits)
+    log = Run(with_hook(cfg, max_scale=2, rules=dict(Trace={})), tmp_path).log
+    complaints = ('cannot restore', 'no rule', 'The loss', 'without a child')
+    assert [line for line in log.splitlines() if any(words in line for words in complaints)] == []
