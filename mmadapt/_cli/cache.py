@@ -14,7 +14,8 @@ from mmadapt._video.fill.filler import Filler, Outcome
 from mmadapt._video.fill.from_config import build_filler
 from mmadapt._video.inventory import inventory
 from mmadapt._video.loading.statistics import describe
-from mmadapt._video.storage import layout
+from mmadapt._video.options import parse_folder
+from mmadapt._video.storage import layout, version
 from mmadapt._video.storage.folder import FolderStore
 
 _ENDINGS = {
@@ -47,12 +48,15 @@ def fill(args: argparse.Namespace) -> None:
     num_workers = (cfg.get('train_dataloader') or {}).get('num_workers', 0)
     filler = build_filler(cfg, num_workers)
     budget = filler.budget
-    print(f'Filling {budget.store.root}/{budget.job.namespace} for the seed {budget.job.seed}.')
+    seeds = 'every seed' if budget.job.reads_proxies else f'the seed {budget.job.seed}'
+    print(f'Filling {budget.store.root}/{budget.job.namespace} for {seeds}.')
     ending = _run_with_progress(filler, num_workers)
     budget.refresh(now=True)
     if budget.fault:
         raise AdaptError(f'Cannot write to {budget.store.root}: {budget.fault}')
     print(ending)
+    if shortage := budget.shortage():
+        print(f'It is short of room: {shortage}.')
     _print_namespaces(inventory(budget.store))
 
 
@@ -71,18 +75,27 @@ def _run_with_progress(filler: Filler, num_workers: int) -> str:
             if task.for_val and filler.val:
                 name, done = 'Validation', (task.key.sample + 1) / filler.val.namespace.size
             else:
-                name = f'Epoch {task.key.epoch + 1}/{job.end_epoch}'
+                name = (
+                    'Proxies'
+                    if job.reads_proxies
+                    else f'Epoch {task.key.epoch + 1}/{job.end_epoch}'
+                )
                 done = task.deadline % 1 + 1 / filler.train.namespace.size
             display.update(bar, description=name, completed=done, total=1)
             if display.get_time() - shown_at > 0.1:
                 shown_at = display.get_time()
                 display.refresh()
-    return 'Reached the end of the run.'
+    return 'Went through every video.' if job.reads_proxies else 'Reached the end of the run.'
 
 
 def info(args: argparse.Namespace) -> None:
     """Show what a folder holds, and how it has served its runs."""
-    found = inventory(_open(args.dir))
+    store = _open(args.dir)
+    try:
+        version.folder_name(store.root)
+    except OSError as error:
+        raise AdaptError(f'Cannot read {store.root}: {error}') from error
+    found = inventory(store)
     if args.json:
         print(json.dumps(found, indent=2))
         return
@@ -106,7 +119,7 @@ def clear(args: argparse.Namespace) -> None:
 
 
 def _open(name: str) -> FolderStore:
-    folder = os.path.abspath(os.path.expanduser(name))
+    folder = parse_folder(name, 'DIR')
     if not os.path.isdir(folder):
         raise AdaptError(f'There is no folder {name}.')
     # The log names the inner folder, so people will paste that too.
@@ -119,7 +132,8 @@ def _open(name: str) -> FolderStore:
 def _print_namespaces(found: dict[str, Any]) -> None:
     for namespace in found['views']:
         size = format_bytes(namespace['bytes'])
-        line = f'  {namespace["name"]}: {namespace["records"]} records, {size}'
+        kind = 'proxies' if namespace['name'].startswith('proxy') else 'records'
+        line = f'  {namespace["name"]}: {namespace["records"]} {kind}, {size}'
         if namespace['epochs'] and namespace['name'].startswith('train'):
             line += f', for epochs {namespace["epochs"][0] + 1} to {namespace["epochs"][-1] + 1}'
         print(line)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
@@ -10,7 +9,7 @@ from torch.utils.data import Dataset, get_worker_info
 from mmadapt._engine.keyed_loader import SampleKey
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._video.cache import SampleCache
-from mmadapt._video.namespace import Namespace
+from mmadapt._video.loading.allocator import keep_freed_memory
 
 
 class CachedDataset(Dataset):
@@ -27,8 +26,10 @@ class CachedDataset(Dataset):
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, SampleKey):
             return self.cache.namespace.dataset[key]
-        # With no workers, the generators are the model's too.
-        with nullcontext() if get_worker_info() else preserve_rng():
+        if get_worker_info():
+            keep_freed_memory()
+            return self.cache.sample(key)
+        with preserve_rng():  # With no workers, the generators are the model's too.
             return self.cache.sample(key)
 
     def __getattr__(self, name: str) -> Any:
@@ -41,7 +42,7 @@ class CachedDataset(Dataset):
 
     def before_pass(self) -> None:
         """Look at the pipeline again: a hook may have changed it since the last pass."""
-        cache, old = self.cache, self.cache.namespace
+        cache = self.cache
         with preserve_rng():
-            cache.namespace = Namespace(old.dataset, old.seed, old.format, once=old.once)
+            cache.namespace = cache.namespace.again()
         cache.budget.job.use(cache.namespace.name, cache.namespace.family)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import time
-from collections import Counter
+from functools import cached_property
 from typing import Any
 
 from mmengine.dist import all_gather_object, get_rank, get_world_size
@@ -14,24 +13,32 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmadapt._core.errors import AdaptError
-from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes
+from mmadapt._core.sizes import format_bytes, parse_bytes
+from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
+from mmadapt._video.estimate import compare_formats, no_forecast
+from mmadapt._video.loading import prefetch
 from mmadapt._video.loading.collate import SharedMemoryCollate
-from mmadapt._video.loading.epochs import epochs_in, iterations_per_epoch
-from mmadapt._video.loading.prefetch import prefetch_factor
-from mmadapt._video.loading.statistics import Counters, describe, rates
+from mmadapt._video.loading.epochs import epoch_range, iterations_per_epoch
 from mmadapt._video.namespace import Namespace
+from mmadapt._video.options import parse_folder, parse_format, parse_switch, require_libraries
+from mmadapt._video.pipeline.clip_builder import first_line
+from mmadapt._video.pipeline.split import decodes_video
 from mmadapt._video.policy.budget import Budget
+from mmadapt._video.policy.visits import Visits
+from mmadapt._video.proxies import build_cache
+from mmadapt._video.report import Reporter
 from mmadapt._video.storage.folder import FolderStore
-from mmadapt._video.storage.formats import FORMATS
+from mmadapt._video.storage.formats import Format
 from mmadapt._video.storage.jobs import Job
 
+# The estimate at the start times one video, and more while it has taken less than both of these.
+_ESTIMATE_SECONDS, _ESTIMATE_SECONDS_PER_READ = 5.0, 1e-4
 _HEARTBEAT_SECONDS = 2.0
 
 
@@ -39,38 +46,62 @@ _HEARTBEAT_SECONDS = 2.0
 class FrameCacheHook(Hook):
     """Decode each video once for several epochs, and keep the coming samples in a folder.
 
-    Each sample of each epoch gets a random stream of its own, so the samples depend on the seed,
+    Each sample of each epoch gets a random stream of its own, so the draws depend on the seed,
     and not on the budget, the workers or what the folder holds. See docs/frame-cache.md.
 
     Args:
         cache_dir: A folder on fast storage. Ranks and jobs may share it.
         max_size: The most that the cache may keep there: bytes, or a string such as ``'200GiB'``.
             With 0, nothing is stored, and only the faster decoder is used.
-        format: ``'raw'`` is exact. ``'jpeg'`` is lossy and much smaller, and applies to training
-            samples only.
+        format: ``'raw'`` is exact. ``'jpeg'`` stores samples much smaller. ``'proxy'`` re-encodes
+            each video once, for every epoch, seed and job. Those two are lossy, and apply to
+            training samples only.
+        quality: Of the lossy formats, from 1 to 100. The default is 90.
+        match_decord: Give the stock pipeline's frames even on files where they are not the ones
+            that it asked for. Such files then gain nothing.
     """
 
     # After the checkpoint hook, so that its time does not count as waiting for data.
     priority = 'LOWEST'
 
-    def __init__(self, *, cache_dir: str, max_size: int | float | str, format: str = 'raw') -> None:
-        if not isinstance(cache_dir, (str, os.PathLike)) or is_unset(cache_dir) or not cache_dir:
-            raise AdaptError(f'cache_dir={cache_dir!r} is not the path of a folder.')
-        if '://' in str(cache_dir):
-            raise AdaptError(f'cache_dir={cache_dir!r} must be a folder on a mounted file system.')
-        self.cache_dir = os.path.abspath(os.path.expanduser(cache_dir))
-        if os.path.isfile(self.cache_dir):
-            raise AdaptError(f'cache_dir={cache_dir!r} is a file, not a folder.')
+    def __init__(
+        self,
+        *,
+        cache_dir: str,
+        max_size: int | float | str,
+        format: str = 'raw',
+        quality: int | None = None,
+        match_decord: bool = False,
+    ) -> None:
+        self.cache_dir = parse_folder(cache_dir)
         self.max_size = parse_bytes(max_size, 'max_size', allow_zero=True)
-        self.format = str(format).strip().lower().replace('jpg', 'jpeg')
-        if self.format not in FORMATS:
-            raise AdaptError(f"format={format!r} is not allowed. Use 'raw' or 'jpeg'.")
+        self.format, self.quality = parse_format(format, quality)
+        self.match_decord = parse_switch(match_decord, 'match_decord')
         self._budget: Budget | None = None
         self._caches: dict[str, SampleCache | None] = {}
-        self._reported: dict[str, Counter] = {'train': Counter(), 'val': Counter()}
-        self._waited = {'train': 0.0, 'val': 0.0}
+        self._reporters: dict[str, Reporter] = {}
         self._idle_since = self._announced_at = 0.0
-        self._ranks_here = [0]
+        self._announces = True
+
+    def prefetch_factor(self, loader: DataLoader) -> int | None:
+        """The ``prefetch_factor`` that the cache will give a training loader like this one."""
+        if isinstance(loader, KeyedLoader) or not self.max_size or _loader_obstacle(loader):
+            return getattr(loader, 'prefetch_factor', None)
+        with preserve_rng():
+            namespace = self.namespace(loader.dataset, 0)
+        return prefetch.prefetch_factor(loader, namespace, self._spare_shared_memory)
+
+    @cached_property
+    def _spare_shared_memory(self) -> float:
+        """Read once, so that ``prefetch_factor`` keeps its word."""
+        return prefetch.spare_shared_memory()
+
+    def namespace(self, dataset: Any, seed: int, *, for_val: bool = False) -> Namespace:
+        """A dataset as this hook's options see it. Metrics are never computed on lossy frames."""
+        format = Format() if for_val else Format(self.format, self.quality)
+        if any(map(decodes_video, leaf_datasets(dataset))):
+            require_libraries(format)
+        return Namespace(dataset, seed, format, once=for_val, match_stock=self.match_decord)
 
     def before_train_epoch(self, runner: Runner) -> None:
         # Not in before_train, where AutoBatchSizeHook probes the plain loaders and replaces them.
@@ -86,7 +117,7 @@ class FrameCacheHook(Hook):
         self._idle_since = time.perf_counter()
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        self._waited['train'] += time.perf_counter() - self._idle_since
+        self._note_wait('train')
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -98,7 +129,7 @@ class FrameCacheHook(Hook):
             epoch = int(runner.iter / length)
             self._job.progress = (runner.iter + 1) / length
             if self._job.epoch > epoch and runner.iter + 1 < runner.max_iters:
-                self._report(runner, 'train', f'pass {epoch + 1}')
+                self._report('train', f'pass {epoch + 1}')
                 self._announce(tidy=True)
         else:
             self._job.progress = runner.epoch + batch_idx / length
@@ -106,7 +137,7 @@ class FrameCacheHook(Hook):
 
     def after_train_epoch(self, runner: Runner) -> None:
         name = 'last pass' if RunnerView(runner).counts_iterations else f'epoch {runner.epoch + 1}'
-        self._report(runner, 'train', name)
+        self._report('train', name)
 
     def before_val(self, runner: Runner) -> None:
         if 'val' not in self._caches:
@@ -118,7 +149,7 @@ class FrameCacheHook(Hook):
         self._idle_since = time.perf_counter()
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        self._waited['val'] += time.perf_counter() - self._idle_since
+        self._note_wait('val')
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -126,7 +157,7 @@ class FrameCacheHook(Hook):
         self._keep_alive()
 
     def after_val(self, runner: Runner) -> None:
-        self._report(runner, 'val', 'validation')
+        self._report('val', 'validation')
         self._idle_since = time.perf_counter()
 
     def after_run(self, runner: Runner) -> None:
@@ -148,21 +179,21 @@ class FrameCacheHook(Hook):
             _stand_aside(runner, 'training', reason)
         elif loader := self._wrap(runner, loop.dataloader, 'train'):
             job = self._job
-            if RunnerView(runner).counts_iterations:
-                # Even on resume it starts from 0: the loop reads the skipped batches again.
-                job.end_epoch = epochs_in(runner.max_iters, loader)
-            else:
-                job.progress, job.end_epoch = runner.epoch, runner.max_epochs
+            job.progress, job.end_epoch = epoch_range(runner, loader)
             job.first_epoch = job.epoch
             job.sampler_seed = loader.sampler.seed if has_known_order(loader) else job.seed
             if runner.val_loop is not None and 'val' not in self._caches:
                 self._install_val(runner)  # So that its records and its share are safe from now on.
-            if not has_known_order(loader) and get_world_size() > 1:
+            if has_known_order(loader) and not job.reads_proxies:
+                assert self._budget is not None
+                self._budget.visits = Visits(job, loader)
+            elif not job.reads_proxies and get_world_size() > 1:
                 runner.logger.warning(
                     'FrameCacheHook cannot tell which rank this sampler gives each sample to, so '
                     'it stores no training samples. Only the faster decoder is used.'
                 )
             self._announce(tidy=True)
+            self._log_prospects(runner, loader)
             install_train_loader(runner, loader)
 
     def _install_val(self, runner: Runner) -> None:
@@ -172,44 +203,77 @@ class FrameCacheHook(Hook):
 
     def _wrap(self, runner: Runner, loader: Any, mode: str) -> Any:
         purpose = 'training' if mode == 'train' else 'validation'
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-            _stand_aside(runner, purpose, 'its loader makes no batches of its own')
+        if reason := _loader_obstacle(loader):
+            _stand_aside(runner, purpose, reason)
             return None
-        if not hasattr(loader.dataset, '__len__') or not len(loader.dataset):
-            _stand_aside(runner, purpose, 'its dataset has no length')
-            return None
-        if self._budget is None:
-            job = Job(self.max_size, work_dir=os.path.abspath(runner.work_dir))
-            # With diff_rank_seed the ranks' seeds differ, but a sample moves between ranks.
-            ranks = all_gather_object((job.id, int(runner.seed), job.host))
-            job.id, job.seed, _ = ranks[0]
-            self._ranks_here = [rank for rank, (*_, host) in enumerate(ranks) if host == job.host]
-            self._budget = Budget(FolderStore(self.cache_dir), job)
-        # Metrics are never computed on lossy frames.
-        format = FORMATS[self.format if mode == 'train' else 'raw']
+        # With diff_rank_seed the ranks' seeds differ, but a sample moves between ranks.
+        seed = all_gather_object(int(runner.seed))[0]
         with preserve_rng():
-            namespace = Namespace(loader.dataset, self._job.seed, format, once=mode == 'val')
+            namespace = self.namespace(loader.dataset, seed, for_val=mode == 'val')
         if not any(namespace.splits):
             _stand_aside(runner, purpose, namespace.obstacles[0])
             return None
-        require_libraries()
         for obstacle in dict.fromkeys(namespace.obstacles):
             runner.logger.warning(f'FrameCacheHook leaves out a {purpose} dataset: {obstacle}.')
-        self._job.use(namespace.name, namespace.family)
+        self._budget = self._budget or self._join_folder(runner, seed)
         folder = f'{self._budget.store.root}/{namespace.name}'
         later = {type(step).__name__: 0 for one in namespace.splits if one for step in one.later}
         runner.logger.info(
             f'FrameCacheHook keeps {purpose} samples in {folder}, '
             f'within {format_bytes(self.max_size)}. At read time: {", ".join(later) or "nothing"}.'
         )
-        cache = self._caches[mode] = SampleCache(
-            namespace, self._budget, Counters(loader.num_workers)
-        )
+        cache = self._caches[mode] = build_cache(namespace, self._budget, loader.num_workers)
+        self._reporters[mode] = Reporter(cache, runner.logger)
         cached = KeyedLoader(loader, CachedDataset(cache))
         cached.collate_fn = SharedMemoryCollate(loader.collate_fn)
-        if mode == 'train' and self.max_size:
-            cached.prefetch_factor = prefetch_factor(loader, namespace, len(self._ranks_here))
+        if mode == 'train':
+            cached.prefetch_factor = self.prefetch_factor(loader)
         return cached
+
+    def _join_folder(self, runner: Runner, seed: int) -> Budget:
+        """Make the run's job, and find out which ranks see the same folder as this one."""
+        job = Job(self.max_size, work_dir=os.path.abspath(runner.work_dir), seed=seed)
+        budget = Budget(FolderStore(self.cache_dir), job)
+        name = budget.folder_name() or job.host
+        ranks = all_gather_object((job.id, name))
+        job.id = ranks[0][0]
+        here = [rank for rank, (_, other) in enumerate(ranks) if other == name]
+        self._announces = get_rank() == here[0]
+        if len(here) < len(ranks):
+            job.ranks, job.world_size = here, len(ranks)
+        return budget
+
+    def _log_prospects(self, runner: Runner, loader: Any) -> None:
+        """Say what limits the folder, and what each format would gain."""
+        cache, job = self._caches['train'], self._job
+        assert cache is not None
+        if not self.max_size or get_rank():
+            return
+        cache.budget.refresh(now=True)
+        if not cache.budget.fault and (shortage := cache.budget.shortage()):
+            runner.logger.warning(f'FrameCacheHook is short of room: {shortage}.')
+        if job.world_size:
+            runner.logger.info(
+                f'{len(job.ranks)} of {job.world_size} ranks see this folder. '
+                'It gets only the samples that they will read.'
+            )
+        epochs = max(1, (job.end_epoch - job.first_epoch) * job.share)
+        reads = epochs * cache.namespace.size
+        try:
+            estimate = compare_formats(
+                cache.namespace,
+                max_size=cache.budget.limit,
+                epochs=epochs,
+                seconds=min(_ESTIMATE_SECONDS, reads * _ESTIMATE_SECONDS_PER_READ),
+                forks=loader.num_workers > 0,
+            )
+        except Exception as error:  # Advice is no reason to stop a run.
+            estimate = no_forecast(first_line(error))
+        runner.logger.info('\n'.join(estimate.lines))
+
+    def _note_wait(self, mode: str) -> None:
+        if mode in self._reporters:
+            self._reporters[mode].waited += time.perf_counter() - self._idle_since
 
     def _keep_alive(self) -> None:
         due = time.monotonic() - self._announced_at > _HEARTBEAT_SECONDS
@@ -223,39 +287,24 @@ class FrameCacheHook(Hook):
             cache.learn_size()
         self._job.finished = finished
         self._announced_at = time.monotonic()
-        # One rank per machine, in case each machine has a disk of its own.
-        if get_rank() == self._ranks_here[0]:
+        if self._announces:  # One rank for each folder.
             self._budget.announce(tidy=tidy)
 
-    def _report(self, runner: Runner, mode: str, name: str) -> None:
-        """Log what all ranks have done since the last report."""
-        cache = self._caches.get(mode)
-        if cache is None:
-            return
-        totals: Counter = Counter()
-        for counts in all_gather_object(
-            {**cache.counters.totals(), 'wait_seconds': self._waited[mode] / get_world_size()}
-        ):
-            totals.update(counts)
-        recent: Any = {key: count - self._reported[mode][key] for key, count in totals.items()}
-        self._reported[mode] = totals
-        if mode == 'train':
-            self._job.totals = dict(totals)
-        cache.budget.refresh(now=True)
-        line = describe(rates(recent), cache.budget.used, self.max_size)
-        if recent['decord_decodes']:
-            line += f'; {recent["decord_decodes"]} decodes needed decord'
-        runner.logger.info(f'Frame cache, {name}: {line}')
+    def _report(self, mode: str, name: str) -> None:
+        if reporter := self._reporters.get(mode):
+            for cache in filter(None, self._caches.values()):
+                cache.learn_size()
+            reporter.report(name)
+            if mode == 'train':
+                self._job.totals = dict(reporter.totals)
 
 
-def require_libraries() -> None:
-    if os.name != 'posix':
-        raise AdaptError('FrameCacheHook needs POSIX file locks, so it does not run on Windows.')
-    missing = [name for name in ('av', 'xxhash') if importlib.util.find_spec(name) is None]
-    if missing:
-        raise AdaptError(
-            f'FrameCacheHook needs {" and ".join(missing)}. Run: pip install {" ".join(missing)}'
-        )
+def _loader_obstacle(loader: Any) -> str:
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        return 'its loader makes no batches of its own'
+    if not hasattr(loader.dataset, '__len__') or not len(loader.dataset):
+        return 'its dataset has no length'
+    return ''
 
 
 def _stand_aside(runner: Runner, purpose: str, reason: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmadapt._engine.datasets import leaf_datasets, locate_sample
 from mmadapt._engine.keyed_loader import SampleKey
 from mmadapt._video.pipeline.clip_builder import ClipBuilder
 from mmadapt._video.pipeline.json_values import digest
+from mmadapt._video.pipeline.proxy import encoder_options
 from mmadapt._video.pipeline.seeding import seed_stage
 from mmadapt._video.pipeline.split import SplitPipeline, UnsupportedPipelineError
 from mmadapt._video.storage import record
@@ -26,27 +28,48 @@ class Namespace:
         seed: The run's seed.
         format: How frames are stored.
         once: Whether one record serves every epoch, as in validation.
+        match_stock: Whether stock's frames are wanted even where they are the wrong ones.
 
     Attributes:
         splits: The pipeline of each dataset under the wrappers, or None if it is read as it is.
         obstacles: Why those are.
+        videos: The length of those datasets that are cached, without the wrappers' repeats.
         family: What the name would be without a seed.
-        name: The name of the namespace's folder.
+        name: The name of the namespace's folder. Proxies' depends on neither data nor seed.
     """
 
-    def __init__(self, dataset: Any, seed: int, format: Format, *, once: bool = False) -> None:
-        self.dataset, self.seed, self.format, self.once = dataset, seed, format, once
+    def __init__(
+        self,
+        dataset: Any,
+        seed: int,
+        format: Format,
+        *,
+        once: bool = False,
+        match_stock: bool = False,
+    ) -> None:
+        self.dataset, self.seed, self.format = dataset, seed, format
+        self.once, self.match_stock = once, match_stock
         self.size = len(dataset)
         self.splits: list[SplitPipeline | None] = []
         self.obstacles: list[str] = []
         for leaf in leaf_datasets(dataset):
             try:
-                self.splits.append(SplitPipeline(leaf, once=once))
+                self.splits.append(SplitPipeline(leaf, once=once, match_stock=match_stock))
             except UnsupportedPipelineError as error:
                 self.splits.append(None)
                 self.obstacles.append(str(error))
-        self.family = digest(self._fingerprint()) if any(self.splits) else ''
+        splits = list(filter(None, self.splits))
+        self.videos = min(self.size, sum(len(split.dataset) for split in splits))
+        self.family = digest(self._fingerprint()) if splits else ''
         self.name = f'val-{self.family}' if once else f'train-{digest([self.family, seed])}'
+        if format.name == 'proxy':
+            kinds = sorted({digest(split.proxy_fingerprint) for split in splits})
+            self.name = f'proxy-{digest([record.VERSION, encoder_options(format.quality), kinds])}'
+
+    def again(self, **changes: Any) -> Namespace:
+        """The namespace of the dataset's pipeline as it is now."""
+        names = ('dataset', 'seed', 'format', 'once', 'match_stock')
+        return Namespace(**{**{name: getattr(self, name) for name in names}, **changes})
 
     def _fingerprint(self) -> list[Any]:
         # Each record names its own video and annotation. These few names only keep different
@@ -56,30 +79,24 @@ class Namespace:
             leaf, inner = locate_sample(self.dataset, index)
             if split := self.splits[leaf]:
                 landmarks.append(os.path.basename(split.dataset.get_data_info(inner)['filename']))
+        backends = [split.backend for split in self.splits if split]
+        libraries = {'av', 'cv2', *(each.library for each in backends if each.is_installed)}
         return [
-            [record.VERSION, self.format.name, self.size, landmarks],
+            [record.VERSION, self.format, self.size, landmarks],
             [split and split.fingerprint for split in self.splits],
-            [import_module(name).__version__ for name in ('cv2', 'decord')],
+            # The reader of a record converts its colours, and must do so as the writer would.
+            [platform.machine(), {name: import_module(name).__version__ for name in libraries}],
             import_module('mmcv.image.io').imread_backend,
         ]
 
-    def builder(self, key: SampleKey) -> ClipBuilder | None:
-        """The builder of a sample, or None if its dataset is read as it is."""
+    def locate(self, key: SampleKey) -> tuple[SplitPipeline | None, int]:
+        """The pipeline of a sample's dataset, unless that is read as it is, and its index there."""
         seed_stage(self.seed, key, 'annotation')
         leaf, index = locate_sample(self.dataset, key.sample)
-        split = self.splits[leaf]
+        return self.splits[leaf], index
+
+    def builder(self, key: SampleKey) -> ClipBuilder | None:
+        split, index = self.locate(key)
         if split is None:
             return None
         return ClipBuilder(split, split.dataset.get_data_info(index), self.seed, self.format)
-
-    def pack(self, builder: ClipBuilder, key: SampleKey, clips: list[record.Clip]) -> Any:
-        identity = {**self._identity(builder, key), **builder.source.identity()}
-        return record.pack(clips, identity, self.format)
-
-    def accepts(self, builder: ClipBuilder, key: SampleKey, found: record.Record) -> bool:
-        """Whether ``found`` is this key's sample, made from the video as it is now."""
-        expected = self._identity(builder, key)
-        return expected.items() <= found.identity.items() and builder.source.made(found.identity)
-
-    def _identity(self, builder: ClipBuilder, key: SampleKey) -> dict[str, str]:
-        return dict(key=f'{self.name}/{key.epoch}/{key.sample}', annotation=builder.annotation)

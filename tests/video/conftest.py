@@ -5,6 +5,7 @@ import pytest
 from tests.video.harness import (
     VIDEOS,
     cache_hook,
+    leave_out_slow_logging,
     seen,
     train,
     video_dataset,
@@ -46,5 +47,4 @@ def truth(_truth, clips, tmp_path):
 
 @pytest.fixture(autouse=True)
 def quick_runners(monkeypatch):
-    """Describing the machine for the log takes longer than these runs do."""
-    monkeypatch.setattr('mmengine.runner.runner.collect_env', dict)
+    leave_out_slow_logging(monkeypatch.setattr)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import av
+import mmengine.runner.runner
 import numpy as np
 import torch
 from mmengine.config import Config
@@ -15,6 +16,8 @@ from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._engine.loader import stop_train_workers
+from mmadapt._video import hook
+from mmadapt._video.estimate import no_forecast
 from mmadapt._video.storage.layout import footprint
 
 OPEN = dict(type='DecordInit')
@@ -38,6 +41,9 @@ PACK = [
 TRAIN = [OPEN, SAMPLE, DECODE, RESIZE, *AUGMENT, *PACK]
 FIXED = [OPEN, dict(SAMPLE, test_mode=True), DECODE, RESIZE, dict(type='CenterCrop', crop_size=32)]
 FIXED += PACK
+# The first resize changes nothing, so exact records hold YUV.
+NATIVE = [OPEN, SAMPLE, DECODE, dict(RESIZE, scale=(-1, 48)), *AUGMENT, *PACK]
+FORMATS = ('raw', 'jpeg', 'proxy')
 VIDEOS = 12
 EPOCH_BYTES = VIDEOS * footprint(4 * 32 * 32 * 3)
 OVERHEAD = 100_000
@@ -56,6 +62,9 @@ def write_clip(path, seed=0, *, codec='libx264', frames=40, size=(64, 48), **how
         stream.codec_context.thread_count = 1
         for name, value in how.get('tags', {}).items():
             setattr(stream.codec_context, name, value)
+        other = container.add_stream('libx264', rate=25) if how.get('second_stream') else None
+        if other:
+            other.width, other.height = how['second_stream']
         time = how.get('first_pts', 0)
         for number in range(frames):
             planes = [127 + 120 * np.sin(a * x + b * y + c * number) for a, b, c in waves]
@@ -63,13 +72,28 @@ def write_clip(path, seed=0, *, codec='libx264', frames=40, size=(64, 48), **how
             frame.pts = time
             time += random.randint(1, 4) if how.get('variable_rate') else 1
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            if other:
+                negative = av.VideoFrame.from_ndarray(255 - frame.to_ndarray(), format='rgb24')
+                container.mux(other.encode(negative))
+        for each in filter(None, (stream, other)):
+            container.mux(each.encode())
     if how.get('rotate'):
         data = Path(path).read_bytes()
         matrix = data.rindex(b'tkhd') + 44
         quarter_turn = np.array([0, 1 << 16, 0, -(1 << 16), 0, 0, 0, 0, 1 << 30], '>i4').tobytes()
         Path(path).write_bytes(data[:matrix] + quarter_turn + data[matrix + 36 :])
     return path
+
+
+def cut_clip(source, path, keyframe):
+    """Copy the packets from this keyframe on, as ``ffmpeg -ss ... -c copy`` does."""
+    with av.open(str(source)) as whole, av.open(str(path), 'w') as part:
+        stream = part.add_stream_from_template(whole.streams.video[0])
+        packets = [packet for packet in whole.demux(video=0) if packet.size]
+        start = [at for at, packet in enumerate(packets) if packet.is_keyframe][keyframe]
+        for packet in packets[start:]:
+            packet.stream = stream
+            part.mux(packet)
 
 
 def video_dataset(folder, pipeline=TRAIN, **options):
@@ -137,6 +161,12 @@ def loader(dataset, workers=0, **options):
     }
 
 
+def leave_out_slow_logging(patch):
+    """Describing the machine and timing the formats take longer than these runs do."""
+    patch(mmengine.runner.runner, 'collect_env', dict)
+    patch(hook, 'compare_formats', lambda *args, **options: no_forecast('it was left out'))
+
+
 def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None, **options):
     if val:
         options.update(
@@ -184,7 +214,7 @@ def log_of(runner):
     return Path(runner.logger.log_file).read_text()
 
 
-def records(folder, view='train'):
+def records(folder, view='[tp]*'):
     return sorted(Path(folder).glob(f'mmadapt-frames/{view}-*/*/*.safetensors'))
 
 

@@ -3,14 +3,14 @@
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 from pathlib import Path
 
-import mmengine.runner.runner
 import torch
 from mmengine.hooks import Hook
 
-from tests.video.harness import counts, log_of, seen, train
+from tests.video.harness import counts, leave_out_slow_logging, log_of, seen, train
 
 CONTEXT = multiprocessing.get_context('forkserver')
 CONTEXT.set_forkserver_preload(
@@ -41,7 +41,7 @@ class Run:
 
 def _train(result, prepare, args, options):
     torch.set_num_threads(1)
-    mmengine.runner.runner.collect_env = dict
+    leave_out_slow_logging(setattr)
     if prepare:
         prepare()
     runner = train(*args, **options)
@@ -55,7 +55,9 @@ def die_at(function, call):
     original, calls = getattr(os, function), iter(range(1, 10**6))
 
     def fatal(*args, **options):
-        if (function == 'pwrite' or 'train-' in str(args[0])) and next(calls) == call:
+        if (function == 'pwrite' or re.search('train-|proxy-', str(args[0]))) and next(
+            calls
+        ) == call:
             os.kill(os.getpid(), signal.SIGKILL)
         return original(*args, **options)
 

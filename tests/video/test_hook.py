@@ -37,7 +37,7 @@ ENDLESS = dict(sampler=dict(type='InfiniteSampler'))
 @pytest.mark.parametrize(
     ('options', 'message'),
     [
-        (dict(format='png'), "format='png'.*'raw' or 'jpeg'"),
+        (dict(format='png'), "format='png'.*'raw', 'jpeg' or 'proxy'"),
         (dict(max_size='lots'), "max_size='lots'"),
         (dict(max_size=-1), 'max_size=-1'),
         (dict(max_size=None), 'max_size=None'),

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from mmengine.dataset import InfiniteSampler
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from mmadapt._engine.keyed_loader import SampleKey, samples_like
+from mmadapt._core.errors import AdaptError
+from mmadapt._engine.keyed_loader import SampleKey, epoch_orders
 from mmadapt._video.cache import SampleCache
+from mmadapt._video.loading.allocator import keep_freed_memory
 from mmadapt._video.pipeline.clip_builder import ClipBuilder
-from mmadapt._video.policy.windows import mean_window, window_length
+from mmadapt._video.policy.windows import mean_window
+from mmadapt._video.proxies import ProxyCache
+from mmadapt._video.storage.formats import Codec
 from mmadapt._video.storage.jobs import Job
 
 _POLL_SECONDS = 0.2
@@ -41,6 +44,7 @@ class Filler(Dataset):
 
     With no run under way, it fills whole epochs until the folder is full. Beside a run, it makes
     the same staggered windows as the run's workers would, up to an epoch before they would.
+    Proxies take one pass, run or no run.
 
     Args:
         train: The training samples.
@@ -96,47 +100,58 @@ class Filler(Dataset):
 
     def _tasks(self) -> Iterator[Task]:
         job, size = self.budget.job, self.train.namespace.size
-        # Validation has the first claim on space, but a run that is under way cannot wait for it.
-        val_epoch = min(job.first_epoch + 1, job.end_epoch - 1) if self.followed_run() else None
-        for epoch, order in self._orders():
-            if self.val and epoch == (job.first_epoch if val_epoch is None else val_epoch):
-                yield from (
-                    Task(SampleKey(at, 0), epoch, True) for at in range(self.val.namespace.size)
-                )
-            for position, sample in enumerate(order):
+        val_tasks = self.val.namespace.size if self.val else 0
+        end = job.first_epoch + 1 if job.reads_proxies else math.inf
+        # Validation has the first claim on space, but a run that is under way cannot wait for it,
+        # and proxies are worth more.
+        val_epoch = job.first_epoch
+        if job.reads_proxies:
+            val_epoch += 1
+        elif self.followed_run():
+            val_epoch = min(job.first_epoch + 1, job.end_epoch - 1)
+        for epoch, order in enumerate(epoch_orders(self._loader, job.first_epoch), job.first_epoch):
+            if epoch == val_epoch:
+                yield from (Task(SampleKey(at, 0), epoch, True) for at in range(val_tasks))
+            if epoch >= min(end, job.end_epoch):
+                return
+            for position, sample in enumerate(dict.fromkeys(map(int, order))):
                 yield Task(SampleKey(sample, epoch), epoch + position / size)
 
-    def _orders(self) -> Iterator[tuple[int, list[int]]]:
-        """Each epoch's samples, in the order in which the ranks between them read them."""
-        job, size, loader = self.budget.job, self.train.namespace.size, self._loader
-        sampler: Any = getattr(loader.batch_sampler, 'sampler', loader.sampler)
-        endless = samples_like(loader, InfiniteSampler)
-        stream = itertools.islice(sampler, job.first_epoch * size, None) if endless else iter(())
-        for epoch in itertools.count(job.first_epoch):
-            if epoch >= job.end_epoch:
-                return
-            if hasattr(sampler, 'set_epoch'):
-                sampler.set_epoch(epoch)
-            order = itertools.islice(stream if endless else sampler, size)
-            yield epoch, list(dict.fromkeys(map(int, order)))
-
     def __getitem__(self, task: Task) -> tuple[Task, Outcome]:
+        if get_worker_info():
+            keep_freed_memory()
         cache = self.val if task.for_val and self.val else self.train
         builder = cache.namespace.builder(task.key)
-        if builder is None or not builder.split.storable:
+        if builder is None or not builder.split.storable or not self._is_read_here(task):
             return task, Outcome.SKIPPED
+        try:
+            return task, self._fill(cache, task, builder)
+        except AdaptError:
+            if builder.split.has_own_code:
+                return task, Outcome.SKIPPED  # The dataset may skip this video too.
+            raise
+
+    def _is_read_here(self, task: Task) -> bool:
+        job, key = self.budget.job, task.key
+        if task.for_val:
+            return not job.world_size or key.sample % job.world_size in job.ranks
+        return job.reads_proxies or key.epoch in self.budget.visits.of(key.sample)
+
+    def _fill(self, cache: SampleCache, task: Task, builder: ClipBuilder) -> Outcome:
         self._learn_sizes()
         # Validation's share depends on what training needs.
         unknown = task.for_val and not self.budget.job.epoch_bytes
         if unknown and (first := self.train.namespace.builder(SampleKey(0, 0))):
             with first.naming_the_file():
-                _record_bytes(self.train, first, SampleKey(0, 0))
+                _plan(self.train, first, SampleKey(0, 0))
         with builder.naming_the_file():
             if task.for_val:
-                return task, _fill_val(cache, builder, task.key)
+                return _fill_val(cache, builder, task.key)
+            if isinstance(cache, ProxyCache):
+                return _fill_proxy(cache, builder, task.key)
             while (outcome := self._try_to_fill(task, builder)) is None:
                 time.sleep(_POLL_SECONDS)
-        return task, outcome
+        return outcome
 
     def _learn_sizes(self) -> None:
         for cache in filter(None, (self.train, self.val)):
@@ -150,14 +165,13 @@ class Filler(Dataset):
             return Outcome.RUN_ENDED
         if cache.has(key) if run else cache.find(builder, key):
             return Outcome.READY
-        size = _record_bytes(cache, builder, key)
-        budget.refresh(now=True)
+        codec, size = _plan(cache, builder, key)
         lead = min(1.0, budget.epochs() / 2)
         # The run's workers are a little ahead of its model.
         if run and task.deadline < run.progress + lead / 8:
             return Outcome.SKIPPED
-        stop = self._window_end(key, lead if run else None) if builder.video else key.epoch + 1
-        keys = [key, *cache.missing_after(builder, key, stop)]
+        later = self._window(key, lead if run else None) if builder.video else []
+        keys = [key, *cache.missing(builder, key.sample, later)]
         room = budget.make_room(len(keys), size)
         if not run and room < 2:
             # The earlier samples went too far ahead. This one may be twice the mean size.
@@ -167,34 +181,42 @@ class Filler(Dataset):
             return Outcome.FULL
         if room < (len(keys) if can_wait else 1):
             return None
-        with cache.decoding(key):
+        with cache.decoding(key.sample):
             if not cache.has(key):
-                for coming, buffer in zip(keys, cache.make(builder, keys[:room])):
-                    if not budget.add(cache.address(coming), buffer):
-                        break
+                cache.store(builder, keys, builder.make(keys[:room]), codec)
         return Outcome.READY if cache.has(key) else Outcome.SKIPPED if run else Outcome.FULL
 
-    def _window_end(self, key: SampleKey, lead: float | None) -> int:
-        job, epochs = self.budget.job, self.budget.epochs()
-        if lead is None or epochs >= job.end_epoch - job.epoch:
-            return min(job.end_epoch, job.epoch + int(epochs))
-        cold = key.epoch == job.first_epoch
-        length = window_length(key.sample, key.epoch, mean_window(epochs - lead), cold=cold)
-        return min(job.end_epoch, key.epoch + length)
+    def _window(self, key: SampleKey, lead: float | None) -> Sequence[int]:
+        """The later epochs that a decode for ``key`` should serve too."""
+        job, visits, epochs = self.budget.job, self.budget.visits, self.budget.epochs()
+        if lead is None or epochs >= (job.end_epoch - job.epoch) * job.share:
+            stop = job.epoch + int(epochs / job.share)
+            return [epoch for epoch in visits.after(key) if epoch < stop]
+        return visits.window(key, mean_window(epochs - lead))
 
 
-def _record_bytes(cache: SampleCache, builder: ClipBuilder, key: SampleKey) -> int:
-    if size := cache.learn_size(builder, key):
-        return size
-    next(cache.make(builder, [key]))
-    return cache.learn_size()
+def _plan(cache: SampleCache, builder: ClipBuilder, key: SampleKey) -> tuple[Codec, int]:
+    cache.budget.refresh(now=True)
+    codec, size = cache.plan(builder, key)
+    if not size:
+        cache.pack(builder, key, next(builder.make([key])), codec)
+    return codec, size or cache.learn_size()
+
+
+def _fill_proxy(cache: ProxyCache, builder: ClipBuilder, key: SampleKey) -> Outcome:
+    if cache.provide(builder):
+        return Outcome.READY
+    if not builder.obstacle:
+        return Outcome.FULL
+    next(builder.make([key]))  # Raises if the run would.
+    return Outcome.SKIPPED
 
 
 def _fill_val(cache: SampleCache, builder: ClipBuilder, key: SampleKey) -> Outcome:
     cache.budget.refresh()
     if cache.budget.job.val_bytes and not cache.budget.admits_val(key.sample):
         return Outcome.SKIPPED
-    with cache.decoding(key):
+    with cache.decoding(key.sample):
         if not cache.find(builder, key):
             cache.make_once(builder, key)
     return Outcome.READY if cache.has(key) else Outcome.SKIPPED

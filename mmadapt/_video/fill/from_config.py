@@ -12,22 +12,21 @@ from mmengine.runner import CheckpointLoader, Runner, find_latest_checkpoint
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import type_name
 from mmadapt._engine.keyed_loader import has_known_order
-from mmadapt._video.cache import SampleCache
 from mmadapt._video.fill.filler import Filler
-from mmadapt._video.hook import FrameCacheHook, require_libraries
+from mmadapt._video.hook import FrameCacheHook
 from mmadapt._video.loading.epochs import epochs_in
-from mmadapt._video.loading.statistics import Counters
 from mmadapt._video.namespace import Namespace
 from mmadapt._video.policy.budget import Budget
+from mmadapt._video.policy.visits import Visits
+from mmadapt._video.proxies import build_cache
 from mmadapt._video.storage.folder import OVERHEAD_BYTES, FolderStore
-from mmadapt._video.storage.formats import FORMATS
 from mmadapt._video.storage.jobs import Job
 
 
 def build_filler(cfg: Config, num_workers: int) -> Filler:
     hook = _configured_hook(cfg)
     if hook.max_size <= OVERHEAD_BYTES:
-        raise AdaptError(f'max_size={hook.max_size} leaves no room for any record.')
+        raise AdaptError(f'max_size={hook.max_size} is a number of bytes, too few for one record.')
     if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
         raise AdaptError(f'{cfg.filename} is not a training config.')
     if cfg.get('default_scope'):
@@ -35,17 +34,21 @@ def build_filler(cfg: Config, num_workers: int) -> Filler:
     store = FolderStore(hook.cache_dir)
     loader: Any = Runner.build_dataloader(cfg.train_dataloader, seed=0)
     dataset = loader.dataset
-    namespace = Namespace(dataset, 0, FORMATS[hook.format])
+    namespace = hook.namespace(dataset, 0)
     if not any(namespace.splits):
         raise AdaptError(f'There is nothing to fill for this dataset: {namespace.obstacles[0]}.')
-    require_libraries()
 
     runs = [
         job
         for job in store.peek_jobs()
         if job.family == namespace.family and not job.is_filler and job.is_alive()
     ]
-    seed, first_epoch = _seed_and_epoch(cfg, runs)
+    try:
+        seed, first_epoch = _seed_and_epoch(cfg, runs)
+    except AdaptError:
+        if hook.format != 'proxy':
+            raise
+        seed, first_epoch = 0, 0  # Proxies serve every seed.
     run = max((job for job in runs if job.seed == seed), key=lambda job: job.progress, default=None)
     if has_known_order(loader):
         loader.sampler.seed = run.sampler_seed if run else seed
@@ -54,14 +57,14 @@ def build_filler(cfg: Config, num_workers: int) -> Filler:
     job.end_epoch = cfg.train_cfg.get('max_epochs') or epochs_in(cfg.train_cfg.max_iters, loader)
 
     budget = Budget(store, job)
-
-    def cache(namespace: Namespace) -> SampleCache:
-        job.use(namespace.name, namespace.family)
-        return SampleCache(namespace, budget, Counters(num_workers))
-
-    val = _val_namespace(cfg, seed)
+    if run and run.world_size and has_known_order(loader):
+        job.ranks, job.world_size, job.end_epoch = run.ranks, run.world_size, run.end_epoch
+        budget.visits = Visits(job, loader)
+    val = _val_namespace(cfg, hook, seed)
     return Filler(
-        cache(Namespace(dataset, seed, FORMATS[hook.format])), cache(val) if val else None, loader
+        build_cache(hook.namespace(dataset, seed), budget, num_workers),
+        build_cache(val, budget, num_workers) if val else None,
+        loader,
     )
 
 
@@ -96,9 +99,9 @@ def _seed_and_epoch(cfg: Config, runs: list[Job]) -> tuple[int, int]:
     )
 
 
-def _val_namespace(cfg: Config, seed: int) -> Namespace | None:
+def _val_namespace(cfg: Config, hook: FrameCacheHook, seed: int) -> Namespace | None:
     if cfg.get('val_dataloader') is None:
         return None
     loader: Any = Runner.build_dataloader(cfg.val_dataloader, seed=seed)
-    namespace = Namespace(loader.dataset, seed, FORMATS['raw'], once=True)
+    namespace = hook.namespace(loader.dataset, seed, for_val=True)
     return namespace if any(namespace.splits) else None

@@ -1,191 +1,201 @@
-"""Decoding many epochs' frames in one pass, with the pixels that decord would give.
-
-decord's answer for a frame depends on which other frames were asked for when a file has an edit
-list, open GOPs, intra refresh, or B-frames in AVI. Such a file has no "frame 17" to share between
-epochs, so ``open_video`` gives no reader for it, and the caller asks decord as mmaction2 does.
-"""
+"""Decoding many epochs' frames in one pass, through PyAV."""
 
 from __future__ import annotations
 
-import bisect
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-_IDR_SLICE = 5
-_DECORD_CHUNK_FRAMES = 16
+from mmadapt._video.pipeline.packets import PacketIndex
+from mmadapt._video.storage.formats import packet_of
+from mmadapt._video.storage.yuv import PLANAR_FORMATS, Box, Picture, YuvStack, convert
+
 # An MP4's header says all that is needed, so FFmpeg can skip decoding frames to find out.
 _TRUST_THE_HEADER = {'probesize': '32', 'skip_frame': 'all'}
+# Beyond this many needless frames for one sample, stock's seeking is faster than any window.
+_MAX_DETOUR_FRAMES = 2000
+# A video that has to be decoded to be counted is kept, if it is no larger than this.
+_MAX_KEPT_PIXELS = 128 * 2**20
 
-# Whether this process's PyAV converts each kind of picture to the same RGB as its decord.
-_same_pixels: dict[tuple, bool] = {}
-
-
-def decord_reader(data: bytes, num_threads: int, **options: Any) -> Any:
-    import decord
-
-    return decord.VideoReader(io.BytesIO(data), num_threads=num_threads, **options)
+# For each kind of picture, whether this process converts a crop as it does the whole frame.
+_crops_exactly: dict[tuple, bool] = {}
 
 
-def open_video(data: bytes, num_threads: int) -> FastVideo | DecordVideo | None:
-    """The fastest reader whose frames do not depend on the request, if there is one."""
-    import av
-
-    is_mp4 = data[4:8] == b'ftyp'
-    options = dict(_TRUST_THE_HEADER) if is_mp4 else {}
-    with av.open(io.BytesIO(data), 'r', options=options, metadata_errors='ignore') as container:
-        if len(container.streams.video) != 1:
-            return None
-        stream = container.streams.video[0]
-        packets: list[Any] = [packet for packet in container.demux(stream) if packet.size]
-        times = [packet.pts for packet in packets]
-        if (
-            not packets
-            or None in times
-            or len(set(times)) < len(times)
-            or not packets[0].is_keyframe
-            or any(packet.is_discard or packet.is_corrupt for packet in packets)
-            or stream.frames not in (0, len(packets))
-        ):
-            return None
-        codec = stream.codec_context
-        if codec.name == 'h264' and 'avi' not in container.format.name:
-            if not _has_closed_gops(packets, codec.extradata):
-                return None
-            if is_mp4 and stream.frames:
-                video = FastVideo(stream, packets)
-                if video.matches_decord(data):
-                    return video
-        elif not _plays_in_order(codec, packets):
-            return None
-    return DecordVideo(data, num_threads)
+class UnsharedVideoError(Exception):
+    """One decode cannot serve several epochs of this video. The message says why."""
 
 
-def _has_closed_gops(packets: list[Any], extradata: bytes | None) -> bool:
-    """Whether each keyframe is an IDR picture, shown after all before it and before all after."""
-    if not extradata or len(extradata) < 5 or extradata[0] != 1:
-        return False
-    length_bytes = (extradata[4] & 3) + 1
-    starts = [position for position, packet in enumerate(packets) if packet.is_keyframe]
-    latest = packets[0].pts - 1
-    for start, stop in zip(starts, [*starts[1:], len(packets)]):
-        times = [packet.pts for packet in packets[start:stop]]
-        if not latest < times[0] == min(times) or not _is_idr(packets[start], length_bytes):
-            return False
-        latest = max(times)
-    return True
+class Video(Protocol):
+    """A reader whose frames do not depend on which others are asked for with them.
 
+    Attributes:
+        shape: Of the source's RGB frames.
+        exact_pictures: Whether any crop of ``pictures`` converts to that crop of ``frames``.
+        stock_may_differ: Whether the stock pipeline can get other frames of this file.
+    """
 
-def _is_idr(packet: Any, length_bytes: int) -> bool:
-    data = memoryview(packet)
-    position = 0
-    while position + length_bytes < len(data):
-        if data[position + length_bytes] & 0x1F == _IDR_SLICE:
-            return True
-        position += length_bytes + int.from_bytes(data[position : position + length_bytes], 'big')
-    return False
+    total_frames: int
+    avg_fps: float
+    shape: tuple[int, ...]
+    stock_may_differ: bool
 
-
-def _plays_in_order(codec: Any, packets: list[Any]) -> bool:
-    """Whether each packet is the next frame: VP9, and MPEG-4 with no B-frames or dropped frames."""
-    steps = {after.pts - before.pts for before, after in zip(packets, packets[1:])}
-    if codec.name == 'vp9':
-        return min(steps, default=1) > 0
-    # A packet of a few bytes is a placeholder, which yields no picture.
-    all_coded = all(packet.size > 8 for packet in packets)
-    return codec.name == 'mpeg4' and not codec.has_b_frames and len(steps) <= 1 and all_coded
-
-
-class DecordVideo:
-    """One pass of decord over the frames of many epochs."""
-
-    def __init__(self, data: bytes, num_threads: int) -> None:
-        # By default decord replaces a frame that it cannot decode with one asked for earlier.
-        self._reader = decord_reader(data, num_threads, fault_tol=1e-9)
-        self.total_frames = len(self._reader)
-        self.avg_fps = self._reader.get_avg_fps()
-        self.shape = self._reader[0].shape
-
-    def frames(self, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        for start in range(0, len(indices), _DECORD_CHUNK_FRAMES):
-            chunk = indices[start : start + _DECORD_CHUNK_FRAMES]
-            yield from zip(chunk, self._reader.get_batch(chunk).asnumpy())
-
-
-class FastVideo:
-    """H.264 through PyAV: it skips the frames that nothing wanted refers to, and converts few."""
-
-    def __init__(self, stream: Any, packets: list[Any]) -> None:
-        from av.video.reformatter import VideoReformatter
-
-        self._packets = packets
-        self._codec = stream.codec_context
-        self._codec.thread_count = 1
-        # Concealed damage would look different from decord's, so it has to raise.
-        self._codec.options = {'err_detect': 'explode'}
-        self._reformatter = VideoReformatter()
-        self._reformat_options = {'threads': 1} if _reformat_takes_threads() else {}
-        self._by_time = sorted(range(len(packets)), key=lambda position: packets[position].pts)
-        self._keyframes = [at for at, packet in enumerate(packets) if packet.is_keyframe]
-        self._first = next(self._decode([0]))[1]
-        self._kind = _kind_of(self._first)
-        self.total_frames = len(packets)
-        self.avg_fps = float(stream.average_rate)
-        self.shape = (self._first.height, self._first.width, 3)
+    @property
+    def exact_pictures(self) -> bool: ...
 
     def frames(self, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
         """The RGB frames at these sorted, distinct indices. Raises if one cannot be decoded."""
-        for index, frame in self._decode(indices):
-            if _kind_of(frame) != self._kind:
-                raise ValueError('the picture format changes within the video')
-            rgb = self._reformatter.reformat(frame, format='rgb24', **self._reformat_options)
-            yield index, rgb.to_ndarray()
 
-    def matches_decord(self, data: bytes) -> bool:
-        """Compare with decord, once per kind of picture: the two bundle different FFmpegs."""
-        first = self._first
-        if first.rotation or first.format.name not in ('yuv420p', 'yuvj420p'):
-            return False
-        if self._kind not in _same_pixels:
-            reader = decord_reader(data, 1)
-            for index in (0, self.total_frames // 2):
-                ours = next(self.frames([index]))[1]
-                same = np.array_equal(ours, reader[index].asnumpy())
-                # A black or grey frame says nothing about the colour conversion of other videos.
-                if not same or np.mean(ours[..., 0] != ours[..., 2]) > 0.25:
-                    _same_pixels[self._kind] = same
-                    break
-        return _same_pixels.get(self._kind, True)
-
-    def _decode(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
-        wanted = {self._packets[self._by_time[index]].pts: index for index in indices}
-        last_of_gop: dict[int, int] = {}
-        for position in sorted(self._by_time[index] for index in indices):
-            last_of_gop[self._keyframes[bisect.bisect(self._keyframes, position) - 1]] = position
-        for start, last in last_of_gop.items():
-            if self._codec.is_open:
-                self._codec.flush_buffers()
-            for packet in [*self._packets[start : last + 1], None]:
-                needed = packet is None or packet.pts in wanted
-                self._codec.skip_frame = 'DEFAULT' if needed else 'NONREF'
-                for frame in self._codec.decode(packet):
-                    if frame.is_corrupt:
-                        raise ValueError('the video is damaged')
-                    if frame.pts in wanted:
-                        yield wanted.pop(frame.pts), frame
-        if wanted:
-            raise ValueError('the decoder dropped a frame')
+    def pictures(self, indices: list[int]) -> Iterator[tuple[int, Picture]]:
+        """The same frames in YUV."""
 
 
-def _kind_of(frame: Any) -> tuple:
-    layout = frame.width, frame.height, frame.format.name, frame.interlaced_frame
-    return (*layout, frame.colorspace, frame.color_range, frame.rotation)
-
-
-def _reformat_takes_threads() -> bool:
-    """PyAV 17 began to start a thread per core for each conversion, unless told not to."""
+def open_container(data: bytes, *, quickly: bool = True) -> Any:
     import av
 
-    return int(av.__version__.partition('.')[0]) >= 17
+    options = dict(_TRUST_THE_HEADER) if quickly and data[4:8] == b'ftyp' else {}
+    return av.open(io.BytesIO(data), 'r', options=options, metadata_errors='ignore')
+
+
+class FastVideo:
+    """It skips the frames that nothing wanted refers to, and converts only those wanted.
+
+    Attributes:
+        kind: All that decides how its frames convert to RGB.
+        declared_frames: The length in the file's header.
+    """
+
+    stock_may_differ = False
+
+    def __init__(self, container: Any, stream: Any, *, rotate: bool) -> None:
+        self.index = PacketIndex(container, stream)
+        if self.index.longest_detour() > _MAX_DETOUR_FRAMES:
+            raise UnsharedVideoError('it is long, and has no exact points to seek to')
+        self._codec = stream.codec_context
+        self._codec.thread_count = 1
+        # Concealed damage would look different in each decoder, so it has to raise. After a seek
+        # to a recovery point, FFmpeg would also raise for each reference that the stream retires
+        # and it never saw. There, the flag on a concealed frame has to do.
+        if not self.index.has_recovery_points:
+            self._codec.options = {'err_detect': 'explode'}
+        self._kept: list[Any] | None = None
+        if self.index.shown is None:
+            self._first, self.total_frames = self._count()
+        else:
+            # A copy, since the frame of a packet that an edit list drops would not come out.
+            packet = packet_of(np.frombuffer(self.index.packets[0], np.uint8))
+            self._first = [*self._codec.decode(packet), *self._codec.decode(None)][0]
+            self.total_frames = len(self.index.shown)
+        first = self._first
+        self._layout = _layout_of(first)
+        self._turns = round(first.rotation / 90) % 4 if rotate else 0
+        self.kind = (self._codec.name, self._codec.codec_tag, first.rotation, *self._layout)
+        self.is_planar = first.format.name in PLANAR_FORMATS
+        self.declared_frames = stream.frames
+        self.avg_fps = float(stream.average_rate or stream.guessed_rate)
+        self.shape = (*(first.height, first.width)[:: -1 if self._turns % 2 else 1], 3)
+
+    def frames(self, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        for index, frame in self._decode(indices):
+            image = convert(frame, 'rgb24').to_ndarray()
+            yield index, np.rot90(image, self._turns).copy() if self._turns else image
+
+    def pictures(self, indices: list[int]) -> Iterator[tuple[int, Picture]]:
+        if not self.is_planar:
+            yield from ((index, Picture.from_rgb(image)) for index, image in self.frames(indices))
+            return
+        for index, frame in self._decode(indices):
+            planes, colour = Picture.from_frame(frame)
+            if self._turns:
+                planes = [np.rot90(plane, self._turns).copy() for plane in planes]
+            yield index, Picture(planes, colour)
+
+    @property
+    def exact_pictures(self) -> bool:
+        first = self._first
+        if not self.is_planar or first.interlaced_frame or first.width % 2 or first.height % 2:
+            return False
+        if self._layout not in _crops_exactly:
+            _crops_exactly[self._layout] = _converts_pixel_by_pixel(first)
+        return _crops_exactly[self._layout]
+
+    def _count(self) -> tuple[Any, int]:
+        frames = self._feed(range(len(self.index.packets)))
+        first, count = next(frames), 1
+        self._kept = [first]
+        for count, frame in enumerate(frames, start=2):
+            if self._kept is None or count * frame.width * frame.height > _MAX_KEPT_PIXELS:
+                self._kept = None
+            else:
+                self._kept.append(frame)
+        return first, count
+
+    def _decode(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
+        missing = len(indices)
+        find = self._in_order if self.index.shown is None else self._seek
+        for index, frame in find(indices):
+            if _layout_of(frame) != self._layout:
+                raise ValueError('the picture format changes within the video')
+            missing -= 1
+            yield index, frame
+        if missing:
+            raise ValueError('the decoder dropped a frame')
+
+    def _in_order(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
+        wanted = set(indices)
+        frames = self._kept or self._feed(range(len(self.index.packets)))
+        return (pair for pair in zip(range(indices[-1] + 1), frames) if pair[0] in wanted)
+
+    def _seek(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
+        assert self.index.shown is not None
+        positions = [self.index.shown[index] for index in indices]
+        wanted = {self.index.packets[at].pts: index for at, index in zip(positions, indices)}
+        for run in self.index.runs(positions):
+            for frame in self._feed(run, wanted):
+                if frame.pts in wanted:
+                    yield wanted.pop(frame.pts), frame
+
+    def _feed(self, run: range, wanted: dict[int, int] | None = None) -> Iterator[Any]:
+        codec, packets = self._codec, self.index.packets[run.start : run.stop]
+        if codec.is_open:
+            codec.flush_buffers()
+        if wanted is not None and run.start:
+            # What is shown before the start refers to frames that the decoder has not seen.
+            packets = [packet for packet in packets if packet.pts >= packets[0].pts]
+        for packet in [*packets, None]:
+            if wanted is not None and self.index.can_skip:
+                codec.skip_frame = 'DEFAULT' if packet is None or packet.pts in wanted else 'NONREF'
+            for frame in codec.decode(packet):
+                if frame.is_corrupt:
+                    raise ValueError('the video is damaged')
+                yield frame
+
+
+def _layout_of(frame: Any) -> tuple:
+    size = frame.width, frame.height, frame.format.name, frame.interlaced_frame
+    return (*size, frame.colorspace, frame.color_range)
+
+
+def _converts_pixel_by_pixel(like: Any) -> bool:
+    """Try it on noise: the conversion differs with the build of FFmpeg and with the processor."""
+    import av
+
+    frame = av.VideoFrame(like.width, like.height, like.format.name)
+    frame.colorspace, frame.color_range = like.colorspace, like.color_range
+    noise, generator = Picture.from_frame(frame), np.random.default_rng(0)
+    for plane in noise.planes:
+        plane[:] = generator.integers(256, size=plane.shape, dtype=np.uint8)
+    wholes = np.array([convert(each, 'rgb24').to_ndarray() for each in (frame, like)])
+    top, left = like.height // 8 * 2, like.width // 8 * 2
+    # One crop with cut edges on all sides, and one that begins within a pair and runs to the end.
+    for box in (
+        Box(top, left, max(top, 2), max(left, 2)),
+        Box(top + 1, left + 1, like.height - top - 1, like.width - left - 1),
+    ):
+        crops = YuvStack.of([noise, Picture.from_frame(like)], box).rgb()
+        if not np.array_equal(
+            crops, wholes[:, box.top :, box.left :][:, : box.height, : box.width]
+        ):
+            return False
+    return True

@@ -10,11 +10,12 @@ from mmengine.fileio import FileClient
 
 
 class Source:
-    """The file that ``opener``, a ``DecordInit``, would read for ``filename``."""
+    """The file that ``opener``, such as a ``DecordInit``, would read for ``filename``."""
 
     def __init__(self, filename: str, opener: Any) -> None:
         filename = os.fspath(filename)
-        self.path = filename if os.path.splitext(filename)[1] else filename + '.mp4'
+        adds_suffix = type(opener).__name__ == 'DecordInit' and not os.path.splitext(filename)[1]
+        self.path = filename + '.mp4' if adds_suffix else filename
         self._opener = opener
         # Taken before the bytes are read, so a change in between cannot pass for no change.
         self.stamp = self._stat() if opener.io_backend == 'disk' else ''
@@ -36,6 +37,11 @@ class Source:
         import xxhash
 
         return xxhash.xxh3_128_hexdigest(self.data)
+
+    @property
+    def location(self) -> str:
+        """The same for each job that reads this file, through whichever symbolic links."""
+        return os.path.realpath(self.path) if self.stamp else self.path
 
     def identity(self) -> dict[str, str]:
         return dict(source_stamp=self.stamp, source_xxh3=self.content)

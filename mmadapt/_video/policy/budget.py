@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 from mmengine.logging import print_log
 
+from mmadapt._core.sizes import format_bytes
+from mmadapt._video.policy.visits import Visits
 from mmadapt._video.policy.windows import mean_window, phase
 from mmadapt._video.storage import layout
 from mmadapt._video.storage.folder import OVERHEAD_BYTES
@@ -23,6 +25,8 @@ _RETRY_SECONDS = 30.0
 # but not so much more that it should leave training with a short window.
 _VAL_SHARE = 0.25
 _TRAIN_EPOCHS_BEFORE_VAL = 4
+# What proxies may take while another job needs room for records.
+_PROXY_SHARE = 0.5
 
 
 class Budget:
@@ -33,6 +37,7 @@ class Budget:
         used: The bytes in use then.
         limit: The smallest ``max_size`` of the live jobs, or less if the disk is nearly full.
         fault: Why the folder last refused a write.
+        visits: When the job will read each sample from this folder.
     """
 
     def __init__(self, store: Store, job: Job) -> None:
@@ -40,6 +45,7 @@ class Budget:
         self.others: list[Job] = []
         self.used = self.limit = 0
         self.fault = ''
+        self.visits = Visits(job)
         self._announced = job
         self._refreshed_at = self._retry_at = -math.inf
 
@@ -61,6 +67,35 @@ class Budget:
             self.fault = str(error)
             self.limit = 0
             self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def folder_name(self) -> str:
+        """What the ranks that share this folder have in common. Empty if it cannot be written."""
+        if self.writable:
+            with self._tolerating_faults():
+                return self.store.name()
+        return ''
+
+    def shortage(self) -> str:
+        """Why the folder has less room than a user would think, as of the last ``refresh``."""
+        size = self.job.max_size
+        if not size:
+            return 'max_size is 0'
+        if size <= OVERHEAD_BYTES:
+            return (
+                f'max_size={size} is a number of bytes, too few for one record. '
+                f"Give a unit, as in '{size}GiB'"
+            )
+        if not self.writable:
+            return f'{self.store.root} cannot be written ({self.fault})'
+        smallest = min(job.max_size for job in (self.job, *self.others))
+        if self.limit < smallest:
+            return (
+                f'the disk under {self.store.root} has room for only {format_bytes(self.limit)}, '
+                'after the reserve that is left for checkpoints (1 GiB, or 5% of a small disk)'
+            )
+        if smallest < size:
+            return f'another live job in the folder has a max_size of {format_bytes(smallest)}'
+        return ''
 
     def refresh(self, *, now: bool = False) -> None:
         if self.writable and (now or time.monotonic() - self._refreshed_at > _REFRESH_SECONDS):
@@ -89,15 +124,19 @@ class Budget:
                 self._sweep()
                 self._evict(self.used - self.limit, beyond=-1)
 
-    def epochs(self) -> float:
-        """The budget in epochs' worth of records. Every job gets the same number."""
-        mine = max(self.job.epoch_bytes, 1)
-        room = self.limit - OVERHEAD_BYTES - self._val_room()
+    def epochs(self, epoch_bytes: int = 0) -> float:
+        """The budget in epochs' worth of records. Every job gets the same number.
+
+        Args:
+            epoch_bytes: What an epoch would take in another form than the job's present one.
+        """
+        mine = max(epoch_bytes or self.job.epoch_bytes, 1)
+        room = self.limit - OVERHEAD_BYTES - self._val_room() - self._proxy_room()
         demands = {
             job.id if job.namespace == self.job.namespace else job.namespace: job.epoch_bytes
             or mine
             for job in self.others
-            if job.namespace and not self._travels_with(job)
+            if job.namespace and not job.reads_proxies and not self._travels_with(job)
         }
         return max(0.0, room / (mine + sum(demands.values())))
 
@@ -106,10 +145,25 @@ class Budget:
 
     def holds_whole_run(self) -> bool:
         """Whether read records can stay, for a later run of the same namespace."""
-        return self.job.epoch_bytes > 0 and self.epochs() >= self.job.end_epoch
+        job = self.job
+        return job.epoch_bytes > 0 and self.epochs() >= job.end_epoch * job.share
 
     def admits_val(self, sample: int) -> bool:
         return phase(sample) * self._val_demand() < self._val_room()
+
+    def admits_proxy(self, number: int) -> bool:
+        """Alone, proxies take whatever room there is."""
+        if not self._has_record_readers():
+            return True
+        return phase(number % 2**20) * self._proxy_demand() <= self._proxy_room()
+
+    def val_allowance(self) -> float:
+        """The most that validation may take."""
+        if self.job.reads_proxies:
+            # A proxy saves a decode in every epoch.
+            return max(0, self.limit - OVERHEAD_BYTES - self._proxy_room())
+        spare = self.limit - _TRAIN_EPOCHS_BEFORE_VAL * self.job.epoch_bytes - self._proxy_room()
+        return max(self.limit * _VAL_SHARE, spare)
 
     def make_room(self, records: int, record_bytes: int, *, beyond: int | None = None) -> int:
         """Evict records due after ``beyond`` epochs, and return how many new ones now fit.
@@ -119,7 +173,7 @@ class Budget:
         if not self.writable:
             return 0
         with self._tolerating_faults():
-            beyond = math.ceil(self.window()) if beyond is None else beyond
+            beyond = math.ceil(self.window() / self.job.share) if beyond is None else beyond
             shortfall = self.used + records * record_bytes + 2 * layout.BLOCK_BYTES - self.limit
             self.used -= self._evict(shortfall, beyond)
         return max(0, min(records, (self.limit - self.used) // record_bytes))
@@ -163,12 +217,24 @@ class Budget:
         return sum({job.val_namespace: job.val_bytes for job in (*self.others, self.job)}.values())
 
     def _val_room(self) -> float:
-        spare = self.limit - _TRAIN_EPOCHS_BEFORE_VAL * self.job.epoch_bytes
-        return min(self._val_demand(), max(self.limit * _VAL_SHARE, spare))
+        return min(self._val_demand(), self.val_allowance())
+
+    def _proxy_demand(self) -> int:
+        jobs = (*self.others, self.job)
+        return sum({job.namespace: job.epoch_bytes for job in jobs if job.reads_proxies}.values())
+
+    def _proxy_room(self) -> float:
+        share = _PROXY_SHARE if self._has_record_readers() else 1
+        return min(self._proxy_demand(), self.limit * share)
+
+    def _has_record_readers(self) -> bool:
+        return any(job.namespace and not job.reads_proxies for job in (self.job, *self.others))
 
     def _epochs_until_use(self, namespace: str, epoch: int) -> float:
         jobs = (self.job, self._announced, *self.others)
         if any(job.val_namespace == namespace for job in jobs):
+            return 0
+        if any(job.reads_proxies and job.namespace == namespace for job in jobs):
             return 0
         readers = [
             job for job in jobs if job.namespace == namespace and job.epoch <= epoch < job.end_epoch
@@ -177,7 +243,7 @@ class Budget:
 
     def _sweep(self) -> None:
         """Drop the past epochs' leftovers. Other namespaces stay until their space is wanted."""
-        if not self.job.epoch_bytes or self.holds_whole_run():
+        if self.job.reads_proxies or not self.job.epoch_bytes or self.holds_whole_run():
             return
         for namespace, epoch in self.store.epochs():
             past = namespace == self.job.namespace and epoch < self.job.epoch

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from mmadapt._video.storage import layout
+from mmadapt._video.storage import layout, version
 from mmadapt._video.storage.jobs import Job
 from mmadapt._video.storage.layout import BLOCK_BYTES, footprint
 from mmadapt._video.storage.ledger import (
@@ -30,8 +30,8 @@ from mmadapt._video.storage.ledger import (
 )
 from mmadapt._video.storage.store import Address
 
-# The ledger at its largest, the lock file, and the two folders above them.
-OVERHEAD_BYTES = MAX_LEDGER_BYTES + 4 * BLOCK_BYTES
+# The ledger at its largest, the lock file, the version file, and the two folders above them.
+OVERHEAD_BYTES = MAX_LEDGER_BYTES + 5 * BLOCK_BYTES
 _DISK_RESERVE_BYTES = 2**30
 _ABANDONED_SECONDS = 600
 _DECODE_SECONDS = 60.0
@@ -161,6 +161,10 @@ class FolderStore:
         with self._ledger() as (ledger, used):
             return used, ledger.jobs()
 
+    def name(self) -> str:
+        with self._ledger():
+            return version.claim(self.root)
+
     def peek_jobs(self) -> list[Job]:
         return peek_jobs(self.ledger_path)
 
@@ -198,13 +202,14 @@ class FolderStore:
     def clear(self) -> int:
         """Delete every record, and the bookkeeping too if no job is using it."""
         freed = 0
+        version.folder_name(self.root)
         for namespace in layout.list_namespaces(self.root):
             for epoch in layout.list_epochs(self.root, namespace) or [0]:
                 freed += self.evict(namespace, epoch)
         with self._ledger() as (ledger, _):
             self._recount(ledger, _ABANDONED_SECONDS)
             if not any(job.is_alive() for job in ledger.jobs()):
-                for path in (self._locks_path, self.ledger_path):
+                for path in (self._locks_path, f'{self.root}/version', self.ledger_path):
                     with suppress(FileNotFoundError):
                         os.unlink(path)
         with suppress(OSError):
@@ -216,6 +221,7 @@ class FolderStore:
         if not os.path.isdir(self.root):
             os.makedirs(self.root, exist_ok=True)
         with locked_ledger(self.ledger_path) as ledger:
+            version.claim(self.root)
             used = ledger.used
             if used is None or used < OVERHEAD_BYTES:
                 used = self._recount(ledger, _ABANDONED_SECONDS)

@@ -1,72 +1,158 @@
-"""The ways in which a clip's frames are stored."""
+"""The formats that a user chooses among, and how a record holds a clip's frames."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from enum import Enum
+from fractions import Fraction
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
+from mmadapt._video.storage.yuv import Box, Colour, Picture, YuvStack, convert
 
-class Encoded(NamedTuple):
-    """A clip's bytes in pieces, the shape that they are stored under, and notes for decoding."""
+FORMAT_NAMES = ('raw', 'jpeg', 'proxy')
+DEFAULT_QUALITY = 90
+# A JPEG block of a colour plane covers 16 rows, and should not span two frames.
+JPEG_ROWS = 16
+_MAX_JPEG_ROWS = 32768
 
-    pieces: Sequence[np.ndarray] | np.ndarray
-    shape: list[int]
-    notes: dict[str, Any]
+Frames = Union[YuvStack, np.ndarray, Sequence[np.ndarray]]
 
 
-class Format(Protocol):
-    """Turns RGB frames into bytes and back.
+class Format(NamedTuple):
+    """The hook's ``format`` and ``quality``."""
 
-    Attributes:
-        name: The hook's ``format``.
-        exact: Whether decoding gives the same pixels.
-        typical_ratio: Raw bytes over stored bytes, until records have been measured.
+    name: str = 'raw'
+    quality: int = DEFAULT_QUALITY
+
+
+class Codec(Enum):
+    NONE = 'none'
+    LOSSLESS = 'magicyuv'  # smaller and faster on such crops than FFVHuff or Ut Video
+    JPEG = 'jpeg'
+
+    @property
+    def typical_ratio(self) -> float:
+        """Plain bytes over stored bytes, until records have been measured."""
+        return {'none': 1, 'magicyuv': 2.5, 'jpeg': 6}[self.value]
+
+
+class Clip(NamedTuple):
+    """The frames of a sample, and the other results that its transforms set, as plain values.
+
+    ``unfinished`` says that the last resize and the flips after it have yet to run.
     """
 
-    name: str
-    exact: bool
-    typical_ratio: int
+    frames: Frames
+    fields: dict[str, Any]
+    unfinished: bool = False
 
-    def encode(self, frames: Sequence[np.ndarray] | np.ndarray) -> Encoded: ...
-
-    def decode(self, data: np.ndarray, shape: list[int], notes: dict[str, Any]) -> np.ndarray:
-        """The frames, as one array of ``shape``."""
-
-
-class Raw:
-    name, exact, typical_ratio = 'raw', True, 1
-
-    def encode(self, frames: Sequence[np.ndarray] | np.ndarray) -> Encoded:
-        return Encoded(frames, [len(frames), *frames[0].shape], {})
-
-    def decode(self, data: np.ndarray, shape: list[int], notes: dict[str, Any]) -> np.ndarray:
-        return data.reshape(shape)
+    @property
+    def plain_bytes(self) -> int:
+        if isinstance(self.frames, YuvStack):
+            return self.frames.data.size
+        return len(self.frames) * self.frames[0].size
 
 
-class Jpeg:
-    name, exact, typical_ratio = 'jpeg', False, 12
-    quality = 90
+def encode(clip: Clip, codec: Codec, quality: int) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A clip's bytes in pieces, and what ``decode`` needs to know besides."""
+    frames = clip.frames
+    notes: dict[str, Any] = dict(codec=codec.value, fields=clip.fields, unfinished=clip.unfinished)
+    if codec is Codec.JPEG and not isinstance(frames, YuvStack):
+        frames = YuvStack.of([Picture.from_rgb(image) for image in frames], rows=JPEG_ROWS)
+    if isinstance(frames, YuvStack):
+        notes.update(shape=frames.shape, box=frames.box, colour=frames.colour)
+    else:
+        notes.update(shape=[len(frames), *frames[0].shape])
 
-    def encode(self, frames: Sequence[np.ndarray] | np.ndarray) -> Encoded:
+    if codec is Codec.NONE:
+        return [frames.data] if isinstance(frames, YuvStack) else list(frames), notes
+    if codec is Codec.LOSSLESS:
+        frames = frames if isinstance(frames, YuvStack) else np.array(frames)
+        return [_compress(frames)], dict(notes, pixels_xxh3=_pixel_hash(frames))
+    import cv2
+
+    assert isinstance(frames, YuvStack)
+    options = [cv2.IMWRITE_JPEG_QUALITY, quality]
+    jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in _grey_images(frames)]
+    return jpegs, dict(notes, jpeg_bytes=[jpeg.size for jpeg in jpegs])
+
+
+def decode(data: np.ndarray, notes: dict[str, Any]) -> Clip:
+    """The clip, with RGB frames. Raises ValueError if an exact one does not come back exactly."""
+    codec, shape = Codec(notes['codec']), notes['shape']
+    frames: Any = None
+    if 'colour' in notes:
+        frames = YuvStack(shape, Box(*notes['box']), Colour(*notes['colour']))
+    if codec is Codec.LOSSLESS:
+        tall = _decompress(data, shape)
+        if frames:
+            frames.fill_from(tall)
+        else:
+            frames = np.ascontiguousarray(convert(tall, 'rgb24').to_ndarray()).reshape(shape)
+        if _pixel_hash(frames) != notes['pixels_xxh3']:
+            raise ValueError('the lossless codec has changed the pixels')
+    elif codec is Codec.JPEG:
         import cv2
 
-        options = [cv2.IMWRITE_JPEG_QUALITY, self.quality]
-        images = (cv2.cvtColor(frame, cv2.COLOR_RGB2BGR) for frame in frames)
-        jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in images]
-        sizes = [jpeg.size for jpeg in jpegs]
-        return Encoded(jpegs, [sum(sizes)], {'jpeg_bytes': sizes})
-
-    def decode(self, data: np.ndarray, shape: list[int], notes: dict[str, Any]) -> np.ndarray:
-        import cv2
-
-        frames = np.empty(shape, np.uint8)
-        starts = np.cumsum(notes['jpeg_bytes'][:-1], dtype=int)
-        for frame, jpeg in zip(frames, np.split(data, starts)):
-            image: Any = cv2.imdecode(jpeg, cv2.IMREAD_COLOR)
-            cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=frame)
-        return frames
+        jpegs = np.split(data, np.cumsum(notes['jpeg_bytes'][:-1]))
+        for image, jpeg in zip(_grey_images(frames), jpegs):
+            image[:] = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
+    elif frames:
+        frames.data[:] = data
+    else:
+        frames = data.reshape(shape)
+    rgb = frames.rgb() if isinstance(frames, YuvStack) else frames
+    return Clip(rgb, notes['fields'], notes['unfinished'])
 
 
-FORMATS: dict[str, Format] = {'raw': Raw(), 'jpeg': Jpeg()}
+def _grey_images(stack: YuvStack) -> list[np.ndarray]:
+    """Views of the planes. As grey images they skip JPEG's own colour conversion."""
+    luma = stack.planes[0].reshape(-1, stack.shape[2])
+    chroma = stack.data[luma.size :].reshape(-1, stack.shape[2] // 2)
+    return [
+        image[top : top + _MAX_JPEG_ROWS]
+        for image in (luma, chroma)
+        for top in range(0, len(image), _MAX_JPEG_ROWS)
+    ]
+
+
+def _compress(frames: YuvStack | np.ndarray) -> np.ndarray:
+    import av
+
+    if isinstance(frames, YuvStack):
+        tall = frames.frame()
+    else:
+        image = frames.reshape(-1, *frames.shape[2:])
+        tall = convert(av.VideoFrame.from_ndarray(image, 'rgb24'), 'gbrp')
+    encoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'w')
+    encoder.width, encoder.height, encoder.pix_fmt = tall.width, tall.height, tall.format.name
+    encoder.time_base, encoder.thread_count = Fraction(1), 1
+    encoder.options = {'pred': 'gradient'}
+    (packet,) = encoder.encode(tall) + encoder.encode(None)
+    return np.frombuffer(packet, np.uint8)
+
+
+def _decompress(data: np.ndarray, shape: list[int]) -> Any:
+    import av
+
+    decoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'r')
+    decoder.width, decoder.height, decoder.thread_count = shape[2], shape[0] * shape[1], 1
+    (tall,) = decoder.decode(packet_of(data))
+    return tall
+
+
+def packet_of(data: np.ndarray) -> Any:
+    """A copy in a packet of FFmpeg's own, which has the padding that decoders read into."""
+    import av
+
+    packet = av.Packet(data.size)
+    packet.update(data.data)  # type: ignore[arg-type]
+    return packet
+
+
+def _pixel_hash(frames: YuvStack | np.ndarray) -> str:
+    import xxhash
+
+    return xxhash.xxh3_64_hexdigest((frames.data if isinstance(frames, YuvStack) else frames).data)

@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 # A job on another machine that has been silent for this long is taken to have died.
 _SILENCE_SECONDS = 600
@@ -39,13 +40,27 @@ class Job:
     first_epoch: int = 0
     end_epoch: int = 0
     progress: float = 0.0  # in epochs, as far as the model has got
-    epoch_bytes: int = 0  # what one epoch's records take; 0 until the first is made
+    epoch_bytes: int = 0  # what one epoch's records, or all proxies, take; 0 until one is made
     val_bytes: int = 0
     totals: dict[str, float] = field(default_factory=dict)
     host: str = field(default_factory=_this_host)
     pid: int = field(default_factory=os.getpid)
     heartbeat: float = 0.0
     finished: bool = False
+    # Set only if the run's other ranks have folders of their own.
+    ranks: list[int] = field(default_factory=list)
+    world_size: int = 0
+    # What a later version has written, to be written back as it is.
+    unknown: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def share(self) -> float:
+        """The part of each epoch that is read from this folder."""
+        return len(self.ranks) / self.world_size if self.world_size else 1.0
+
+    @property
+    def reads_proxies(self) -> bool:
+        return self.namespace.startswith('proxy')
 
     @property
     def epoch(self) -> int:

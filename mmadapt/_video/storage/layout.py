@@ -9,7 +9,7 @@ from collections.abc import Iterator
 ROOT_NAME = 'mmadapt-frames'
 RECORD_SUFFIX = '.safetensors'
 TEMPORARY_SUFFIX = '.tmp'
-_NAMESPACE = re.compile(r'(train|val)-[0-9a-f]{16}')
+_NAMESPACE = re.compile(r'(train|val|proxy)-[0-9a-f]{16}')
 _EPOCH = re.compile(r'0|[1-9][0-9]*')
 _FILE = re.compile(r'[0-9]+\.(safetensors|[0-9a-f]{12}\.(tmp|read))')
 

@@ -12,8 +12,8 @@ import os
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields
 
 from mmadapt._video.storage.jobs import Job
 
@@ -69,7 +69,7 @@ class Ledger:
         return _parse_jobs(os.pread(self._descriptor, MAX_LEDGER_BYTES, _HEAD_BYTES))
 
     def set_jobs(self, jobs: list[Job]) -> None:
-        """FolderStore the jobs, less the longest silent ones if they do not all fit."""
+        """Store the jobs, less the longest silent ones if they do not all fit."""
         entries = [_to_entry(job) for job in sorted(jobs, key=lambda job: job.heartbeat)]
         while len(text := json.dumps(entries).encode()) > MAX_LEDGER_BYTES - _HEAD_BYTES:
             del entries[0]
@@ -102,16 +102,25 @@ def peek_jobs(path: str) -> list[Job]:
 
 
 def _parse_jobs(text: bytes) -> list[Job]:
-    try:
-        return [_from_entry(entry) for entry in json.loads(text)]
-    except (AttributeError, TypeError, ValueError):
-        return []  # Live jobs announce themselves again within seconds.
+    jobs = []
+    # Live jobs announce themselves again within seconds.
+    with suppress(TypeError, ValueError):
+        for entry in json.loads(text):
+            with suppress(AttributeError, TypeError):
+                jobs.append(_from_entry(entry))
+    return jobs
 
 
 def _to_entry(job: Job) -> dict:
-    return {_STORED_NAMES.get(name, name): value for name, value in asdict(job).items()}
+    entry = {_STORED_NAMES.get(name, name): value for name, value in asdict(job).items()}
+    if not job.world_size:
+        # The first release drops every job if one has a field that it does not know.
+        del entry['ranks'], entry['world_size']
+    return {**entry.pop('unknown'), **entry}
 
 
 def _from_entry(entry: dict) -> Job:
-    names = {stored: name for name, stored in _STORED_NAMES.items()}
-    return Job(**{names.get(stored, stored): value for stored, value in entry.items()})
+    names = {_STORED_NAMES.get(each.name, each.name): each.name for each in fields(Job)}
+    del names['unknown']
+    known = {names[stored]: value for stored, value in entry.items() if stored in names}
+    return Job(**known, unknown={name: entry[name] for name in entry.keys() - names.keys()})

@@ -1,4 +1,4 @@
-"""One sample as the bytes of a safetensors file. docs/frame-cache.md describes the layout.
+"""A sample or a proxy as the bytes of a safetensors file. docs/frame-cache.md gives the layout.
 
 The header is written here because the safetensors library copies the pixels once more in each
 direction, and offers no checksum.
@@ -7,73 +7,46 @@ direction, and offers no checksum.
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmadapt._video.storage.formats import Format
-
-VERSION = 2
+# Part of each namespace's name, so a client never opens a record of another version.
+VERSION = 3
 _CHECKSUM_BYTES = 8
 _ALIGNMENT = 64
 
 
-class Clip(NamedTuple):
-    """The frames of a sample, and the other results that its transforms set, as plain values.
-
-    ``awaits_resize`` says that the frames are a crop which the last resize has yet to enlarge.
-    """
-
-    frames: Sequence[np.ndarray] | np.ndarray
-    fields: dict[str, Any]
-    awaits_resize: bool = False
-
-
 class Record(NamedTuple):
-    """An intact record: who it is for, and its still encoded clips."""
+    """An intact record: who it is for, and the bytes and the notes of each of its clips."""
 
-    identity: dict[str, str]
-    header: dict[str, Any]
-    data: np.ndarray
+    identity: dict[str, Any]
+    clips: list[tuple[np.ndarray, dict[str, Any]]]
     size: int
 
-    def clips(self, format: Format) -> list[Clip]:
-        clips = []
-        for number, clip in enumerate(json.loads(self.header['__metadata__']['clips'])):
-            start, stop = self.header[f'frames.{number}']['data_offsets']
-            frames = format.decode(self.data[start:stop], clip['shape'], clip)
-            clips.append(Clip(frames, clip['fields'], clip['awaits_resize']))
-        return clips
 
-
-def pack(clips: list[Clip], identity: dict[str, str], format: Format) -> np.ndarray:
-    """Encode RGB clips as the bytes of a record."""
+def pack(
+    clips: Sequence[tuple[Sequence[np.ndarray], dict[str, Any]]], identity: dict[str, Any]
+) -> np.ndarray:
+    """The bytes of a record, from each clip's bytes in pieces and its notes."""
     header: dict[str, Any] = {}
-    pieces: list[np.ndarray] = []
-    descriptions = []
     offset = 0
-    for number, (frames, fields, awaits_resize) in enumerate(clips):
-        shape = [len(frames), *frames[0].shape]
-        encoded = format.encode(frames)
-        header[f'frames.{number}'] = _tensor(encoded.shape, offset)
-        offset += math.prod(encoded.shape)
-        pieces.extend(encoded.pieces)
-        descriptions.append(
-            dict(shape=shape, fields=fields, awaits_resize=awaits_resize, **encoded.notes)
-        )
-    header['checksum'] = _tensor([_CHECKSUM_BYTES], offset)
+    for number, (pieces, _) in enumerate(clips):
+        size = sum(piece.size for piece in pieces)
+        header[f'frames.{number}'] = _tensor(size, offset)
+        offset += size
+    header['checksum'] = _tensor(_CHECKSUM_BYTES, offset)
     header['__metadata__'] = dict(
-        identity=json.dumps(identity), clips=json.dumps(descriptions, separators=(',', ':'))
+        version=str(VERSION), identity=_json(identity), clips=_json([notes for _, notes in clips])
     )
-    text = json.dumps(header, separators=(',', ':')).encode()
+    text = _json(header).encode()
     text += b' ' * (-(8 + len(text)) % _ALIGNMENT)
-    pieces.insert(0, np.frombuffer(len(text).to_bytes(8, 'little') + text, np.uint8))
+    head = np.frombuffer(len(text).to_bytes(8, 'little') + text, np.uint8)
 
-    buffer = np.empty(8 + len(text) + offset + _CHECKSUM_BYTES, np.uint8)
+    buffer = np.empty(head.size + offset + _CHECKSUM_BYTES, np.uint8)
     position = 0
-    for piece in pieces:
+    for piece in (head, *(piece for pieces, _ in clips for piece in pieces)):
         np.copyto(buffer[position : position + piece.size].reshape(piece.shape), piece, 'no')
         position += piece.size
     buffer[position:] = np.frombuffer(_checksum(buffer), np.uint8)
@@ -88,12 +61,20 @@ def unpack(buffer: np.ndarray) -> Record | None:
         return None
     start = 8 + int.from_bytes(buffer[:8].tobytes(), 'little')
     header = json.loads(buffer[8:start].tobytes())
-    identity = json.loads(header['__metadata__']['identity'])
-    return Record(identity, header, buffer[start:], buffer.size)
+    metadata = header['__metadata__']
+    clips = [
+        (buffer[start:][slice(*header[f'frames.{number}']['data_offsets'])], notes)
+        for number, notes in enumerate(json.loads(metadata['clips']))
+    ]
+    return Record(json.loads(metadata['identity']), clips, buffer.size)
 
 
-def _tensor(shape: list[int], offset: int) -> dict[str, Any]:
-    return dict(dtype='U8', shape=shape, data_offsets=[offset, offset + math.prod(shape)])
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(',', ':'))
+
+
+def _tensor(size: int, offset: int) -> dict[str, Any]:
+    return dict(dtype='U8', shape=[size], data_offsets=[offset, offset + size])
 
 
 def _checksum(buffer: np.ndarray) -> bytes:

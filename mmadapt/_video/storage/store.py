@@ -50,6 +50,9 @@ class Store(Protocol):
     def status(self) -> tuple[int, list[Job]]:
         """The bytes in use, and the jobs that have used the store."""
 
+    def name(self) -> str:
+        """The same for all processes that share the store, on any machine, and for no others."""
+
     def peek_jobs(self) -> list[Job]:
         """The same jobs, for a reader that may not write."""
 

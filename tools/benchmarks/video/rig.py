@@ -1,37 +1,34 @@
-"""What the video benchmarks share: clips, the upstream pipelines, and one timed run."""
+"""What the video benchmarks share: the upstream pipelines, and one timed run."""
 
 from __future__ import annotations
 
 import gc
-import itertools
 import os
-import resource
+import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
-import av
-import cv2
-import numpy as np
+import mmengine.runner.runner
 import torch
 from mmengine.config import Config
-from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
-from mmadapt._engine.loader import stop_train_workers
+from mmadapt._video import hook
+from mmadapt._video.estimate import no_forecast
 
+RUN_EPOCHS = 100
 WORKERS = 2
 RECIPES = {
     'tsn': 'tsn/tsn_imagenet-pretrained-r50_8xb32-1x1x8-100e_kinetics400-rgb.py',
     'slowonly': 'slowonly/slowonly_r50_8xb16-8x8x1-256e_kinetics400-rgb.py',
     'slowfast': 'slowfast/slowfast_r50_8xb8-4x16x1-256e_kinetics400-rgb.py',
 }
-SIZES = {256: (340, 256), 720: (1280, 720)}
 
 
 def upstream_pipeline(name: str) -> list[dict]:
@@ -39,39 +36,6 @@ def upstream_pipeline(name: str) -> list[dict]:
 
     path = Path(mmaction.__file__).parent / '.mim/configs/recognition' / RECIPES[name]
     return Config.fromfile(path).train_dataloader.dataset.pipeline
-
-
-def find_clips(folder: Path, height: int) -> list[Path]:
-    """The videos in ``folder`` whose short side is ``height``."""
-    clips = []
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in ('.mp4', '.mkv', '.webm', '.avi', '.mov'):
-            with av.open(str(path)) as container:
-                stream = container.streams.video[0]
-                if min(stream.width, stream.height) == height:
-                    clips.append(path.resolve())
-    if not clips:
-        raise SystemExit(f'{folder} has no video whose short side is {height}.')
-    return clips
-
-
-def make_clip(path: Path, height: int) -> Path:
-    """Ten seconds of a camera drifting over a texture, with x264's defaults."""
-    width = SIZES[height][0]
-    random = np.random.default_rng(0)
-    octaves = [random.normal(size=(cells, cells, 3)).astype(np.float32) for cells in (6, 30, 200)]
-    texture = sum(cv2.resize(octave, (2 * width, 2 * width)) for octave in octaves)
-    texture = np.clip(128 + 35 * texture, 0, 255).astype(np.uint8)
-    with av.open(str(path), 'w') as container:
-        stream = container.add_stream('libx264', rate=30)
-        stream.width, stream.height, stream.pix_fmt = width, height, 'yuv420p'
-        for number in range(300):
-            camera = cv2.getRotationMatrix2D((width, width), number / 10, 1 + number / 1000)
-            camera[:, 2] -= width / 2
-            image = cv2.warpAffine(texture, camera, (width, height))
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format='rgb24')))
-        container.mux(stream.encode())
-    return path
 
 
 class EmulatedAccelerator(BaseModel):
@@ -95,103 +59,132 @@ class EmulatedAccelerator(BaseModel):
         return {}
 
 
-def _cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
-
-class _Unbroken(InfiniteSampler):
-    """Yields only what the timed run reads, so that workers decode nothing before or after it."""
-
-    samples = 0
-
-    def _infinite_indices(self) -> Iterator[int]:
-        yield from itertools.islice(super()._infinite_indices(), self.samples)
+class _EnoughError(Exception):
+    pass
 
 
 class _Stopwatch(Hook):
-    priority = 'HIGHEST'
+    """Reads the clocks after each epoch, when the workers have nothing left to prefetch."""
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+        self.readings: list[tuple[float, float, int, int]] = []
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        self.workers = runner.train_dataloader._iterator._workers
 
     def before_train(self, runner: Runner) -> None:
-        loader = runner.train_dataloader
-        loader.sampler.samples = runner.max_iters * loader.batch_size
-        stop_train_workers(runner)
-        self.cpu, self.wall = _cpu_seconds(), time.perf_counter()
+        self.readings.append((time.process_time(), time.perf_counter(), 0, 0))
 
-    def after_train(self, runner: Runner) -> None:
-        self.wall = time.perf_counter() - self.wall
-        # A child's CPU time counts only once it has exited.
-        runner.train_loop.dataloader._iterator._shutdown_workers()
-        self.cpu = _cpu_seconds() - self.cpu
+    def after_train_epoch(self, runner: Runner) -> None:
+        cpu = time.process_time() + sum(_cpu_seconds(worker.pid) for worker in self.workers)
+        cache = getattr(runner.train_dataloader.dataset, 'cache', None)
+        hits = cache.counters.totals()['hits'] if cache else 0
+        self.readings.append((cpu, time.perf_counter(), runner.model.samples, hits))
+        if runner.epoch + 1 == self.epochs:
+            raise _EnoughError
 
 
-@dataclass
-class Result:
-    cpu_ms: float  # per sample, this process and its workers
-    wall_ms: float
-    decodes_avoided: float
-    hit_rate: float
+def _cpu_seconds(pid: int) -> float:
+    """User and system time, of all threads."""
+    fields = Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf('SC_CLK_TCK')
+
+
+class Cost(NamedTuple):
+    """Milliseconds per sample after the first epoch, and what that one took more per video."""
+
+    steady: float
+    first_extra: float
+
+    @property
+    def cold(self) -> float:
+        """Per sample, over a whole run that starts with nothing."""
+        return self.steady + max(self.first_extra, 0) / RUN_EPOCHS
+
+
+class Result(NamedTuple):
+    cpu: Cost  # of this process and its workers
+    wall: Cost
+    hit_rate: float  # after the first epoch
 
 
 def video_dataset(folder: Path, clips: list[Path], videos: int, pipeline: list) -> dict:
-    """A dataset of ``videos`` entries that go through ``clips`` in turn. The cache shares nothing
-    between two entries, even for the same file."""
+    """A dataset of ``videos`` files, which are copies of ``clips`` in turn."""
+    names = []
+    for at in range(videos):
+        clip = clips[at % len(clips)]
+        names.append(shutil.copyfile(clip, folder / f'{at}{clip.suffix}'))
+    return listed_dataset(folder, names, pipeline)
+
+
+def listed_dataset(folder: Path, paths: list[Path], pipeline: list) -> dict:
     listing = folder / 'list.txt'
-    listing.write_text(''.join(f'{clips[at % len(clips)]}\t0\n' for at in range(videos)))
+    listing.write_text(''.join(f'{path}\t0\n' for path in paths))
     return dict(type='VideoDataset', ann_file=str(listing), delimiter='\t', pipeline=pipeline)
+
+
+def quiet_runner(model: BaseModel, folder: Path, **settings: Any) -> Runner:
+    with mock.patch.object(mmengine.runner.runner, 'collect_env', dict):
+        return Runner(
+            model,
+            str(folder / 'run'),
+            default_hooks=dict(checkpoint=None, logger=None),
+            default_scope='mmaction',
+            log_level='ERROR',
+            experiment_name=os.urandom(6).hex(),
+            **{'optim_wrapper': dict(optimizer=dict(type='SGD', lr=0.1)), **settings},
+        )
+
+
+def without_estimate() -> Any:
+    """The estimate in the log is a fixed cost, which a few videos would make look large."""
+    return mock.patch.object(hook, 'compare_formats', return_value=no_forecast('it was left out'))
 
 
 def timed_run(
     folder: Path,
-    dataset: Any,
+    dataset: dict,
     epochs: int,
-    batch_size: int,
+    *,
+    repeats: int = 1,
     cache: dict | None = None,
-    seconds_per_sample: float = 0.0,
-    unbroken: bool = False,
+    accelerator_ms: float = 0.0,
+    seed: int = 0,
 ) -> Result:
-    """Train with a real Runner, and time everything from ``before_train`` on.
+    """Time the first ``epochs`` epochs of a real Runner that is set to run for 100.
 
-    With ``unbroken``, one epoch follows another with no restart of the loader. A restart empties
-    its queue, which is nothing in an epoch of thousands of batches, but most of an epoch of six.
+    The loader starts afresh in each epoch, with persistent workers, as in mmaction2's configs.
+    ``repeats`` makes an epoch go through the videos that many times.
     """
-    sampler, loop = dict(type='DefaultSampler'), dict(by_epoch=True, max_epochs=epochs)
-    if unbroken:
-        samples = epochs * len(Path(dataset['ann_file']).read_text().splitlines())
-        sampler = dict(type=_Unbroken)
-        loop = dict(by_epoch=False, max_iters=samples // batch_size)
-    stopwatch = _Stopwatch()
-    hooks = [dict(type='mmadapt.FrameCacheHook', **cache)] if cache else []
-    runner = Runner(
-        EmulatedAccelerator(seconds_per_sample),
-        str(folder / 'run'),
+    videos = len(Path(dataset['ann_file']).read_text().splitlines())
+    stopwatch = _Stopwatch(epochs)
+    hooks = [dict(type='mmadapt.FrameCacheHook', cache_dir=folder, **cache)] if cache else []
+    runner = quiet_runner(
+        EmulatedAccelerator(accelerator_ms / 1000),
+        folder,
         train_dataloader=dict(
-            dataset=dataset,
-            batch_size=batch_size,
+            dataset=dict(type='RepeatDataset', dataset=dataset, times=repeats),
+            batch_size=min(6, videos * repeats // WORKERS),
             num_workers=WORKERS,
             persistent_workers=True,
-            sampler=sampler,
+            sampler=dict(type='DefaultSampler'),
         ),
-        train_cfg=loop,
-        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
-        default_hooks=dict(checkpoint=None, logger=None),
+        train_cfg=dict(by_epoch=True, max_epochs=RUN_EPOCHS),
         custom_hooks=[stopwatch, *hooks],
         # As in mmaction2's default_runtime.py.
         env_cfg=dict(mp_cfg=dict(mp_start_method='fork', opencv_num_threads=0), dist_cfg={}),
-        randomness=dict(seed=0),
-        default_scope='mmaction',
-        log_level='ERROR',
-        experiment_name=os.urandom(6).hex(),
+        randomness=dict(seed=seed),
     )
     gc.collect()
-    runner.train()
-    samples = runner.model.samples
-    counts = dict(decodes=samples, hits=0)
-    if cache:
-        counts = runner.train_loop.dataloader.dataset.cache.counters.totals()
-    return Result(
-        cpu_ms=1000 * stopwatch.cpu / samples,
-        wall_ms=1000 * stopwatch.wall / samples,
-        decodes_avoided=1 - counts['decodes'] / samples,
-        hit_rate=counts['hits'] / samples,
-    )
+    with without_estimate(), suppress(_EnoughError):
+        runner.train()
+    runner.train_dataloader._iterator._shutdown_workers()
+    start, first, *_, last = stopwatch.readings
+    samples = last[2] - first[2]
+
+    def cost(clock: int) -> Cost:
+        steady = 1000 * (last[clock] - first[clock]) / samples
+        return Cost(steady, (1000 * (first[clock] - start[clock]) - steady * first[2]) / videos)
+
+    return Result(cost(0), cost(1), (last[3] - first[3]) / samples)

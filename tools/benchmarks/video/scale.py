@@ -14,9 +14,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from clips import make_clip
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
-from rig import make_clip, upstream_pipeline, video_dataset
+from rig import listed_dataset, upstream_pipeline
 
 from mmadapt._engine.keyed_loader import KeyedLoader, SampleKey
 from mmadapt._video.cache import SampleCache
@@ -26,7 +27,7 @@ from mmadapt._video.namespace import Namespace
 from mmadapt._video.policy.budget import Budget
 from mmadapt._video.policy.windows import mean_window, window_length
 from mmadapt._video.storage.folder import FolderStore
-from mmadapt._video.storage.formats import FORMATS
+from mmadapt._video.storage.formats import Codec, Format
 from mmadapt._video.storage.jobs import Job
 from mmadapt._video.storage.store import Address
 
@@ -69,7 +70,7 @@ def record_life_ms(cache: SampleCache) -> float:
             budget.refresh(now=True)
             budget.make_room(1, RECORD_BYTES)
             if not budget.add(
-                cache.address(key), namespace.pack(namespace.builder(key), key, clips)
+                cache.address(key), cache.pack(namespace.builder(key), key, clips, Codec.NONE)
             ):
                 raise SystemExit('The folder refused a record.')
             cache.sample(key)
@@ -85,10 +86,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         clips = [make_clip(folder / 'clip.mp4', 256)]
-        dataset = video_dataset(folder, clips, videos, upstream_pipeline('tsn'))
+        dataset = listed_dataset(folder, clips * videos, upstream_pipeline('tsn'))
         settings = dict(dataset=dataset, batch_size=32, sampler=dict(type='DefaultSampler'))
         loader = Runner.build_dataloader(settings, seed=0)
-        namespace = Namespace(loader.dataset, 0, FORMATS['raw'])
+        namespace = Namespace(loader.dataset, 0, Format())
         job = Job(
             int((BUDGET_EPOCHS + 1) * videos * RECORD_BYTES),
             namespace=namespace.name,

@@ -1,129 +1,183 @@
-"""FrameCacheHook against stock mmaction2, side by side from a cold start.
+"""FrameCacheHook, stock mmaction2 and the usual workarounds, side by side.
 
-    python tools/benchmarks/video/speed.py [ROW ...] [--pipeline NAME ...] [--clips FOLDER]
+    python tools/benchmarks/video/speed.py [TABLE ...] [--pipeline NAME ...] [--clips FOLDER]
 
-Stock costs the same in every epoch, so it runs for fewer epochs than the cache does.
-The cached run's figures include its first epoch, in which every video is decoded.
+Each figure is stock's CPU time per sample over the variant's, as the median of several runs.
+"Steady" leaves out the first epoch. "Cold" is a run of 100 epochs that starts with nothing: it adds
+a hundredth of what the first epoch, and any preparation, took more.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import NamedTuple
 
+import clips as making
 import torch
-from rig import RECIPES, WORKERS, find_clips, make_clip, timed_run, upstream_pipeline, video_dataset
+from rig import RECIPES, WORKERS, Result, timed_run, upstream_pipeline, video_dataset
+
+KINETICS_BYTES_PER_VIDEO = 200 * 2**30 // 240_000
+SAMPLE_BYTES = {'tsn': 8 * 224**2 * 3, 'slowonly': 8 * 224**2 * 3, 'slowfast': 32 * 224**2 * 3}
+ACCELERATOR_MS = 20.0
 
 
-class Row(NamedTuple):
-    height: int
-    budget: float  # in epochs' worth of raw samples
+class Variant(NamedTuple):
+    """How long to run one variant. Those without windows need few videos to be steady."""
+
     videos: int
     epochs: int
-    stock_epochs: int = 1
-    format: str = 'raw'
-    accelerator_ms: float = 0.0
+    repeats: int = 1
 
 
-ROWS = {
-    '256p': Row(256, 3.5, videos=48, epochs=64, stock_epochs=4),
-    '720p': Row(720, 3.5, videos=40, epochs=44),
-    'jpeg': Row(256, 0.5, videos=48, epochs=48, stock_epochs=4, format='jpeg'),
-    'accelerator': Row(720, 4, videos=40, epochs=44, accelerator_ms=50),
-    'hit': Row(256, 40, videos=48, epochs=16),
+TABLES = {
+    '256p': dict(
+        stock=Variant(6, 5),
+        raw=Variant(24, 13),
+        jpeg=Variant(24, 24),
+        proxy=Variant(12, 3, 4),
+        frames=Variant(6, 3, 8),
+        short_gop=Variant(6, 3, 2),
+    ),
+    '720p': dict(
+        stock=Variant(2, 5),
+        proxy=Variant(4, 2, 36),
+        frames=Variant(2, 3, 24),
+        short_gop=Variant(2, 3, 6),
+    ),
+    '720p-records': dict(stock=Variant(2, 5), raw=Variant(12, 6), jpeg=Variant(12, 16)),
+    'kinds': dict(stock=Variant(6, 4), raw=Variant(12, 13)),
 }
-SHAPES = {
-    'tsn': (8, 3, 224, 224),
-    'slowonly': (1, 3, 8, 224, 224),
-    'slowfast': (1, 3, 32, 224, 224),
-}
-BATCH_SIZE = 8
-# Shorter runs for the costliest pairs, so that none takes more than three minutes.
-SHORTER = {
-    ('256p', 'slowfast'): dict(epochs=48),
-    ('720p', 'slowfast'): dict(videos=32, epochs=40),
-    ('accelerator', 'slowfast'): dict(videos=32, epochs=36),
-}
+# SlowFast's samples are four times as large, so its windows are a quarter as long.
+SLOWFAST_EPOCHS = {'raw': 5, 'jpeg': 7}
 
 
-class ConstantDataset(torch.utils.data.Dataset):
-    """A sample that costs nothing to make. It is copied because sending it moves its storage."""
-
-    def __init__(self, shape: tuple[int, ...], length: int) -> None:
-        self.pixels = torch.ones(shape, dtype=torch.uint8).numpy()
-        self.length = length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> dict:
-        return dict(inputs=torch.from_numpy(self.pixels))
+class Prepared(NamedTuple):
+    paths: list[Path]
+    cpu_ms: float  # per video
+    bytes_per_video: float
 
 
-def measure(name: str, row: Row, pipeline: str, clips: list[Path], folder: Path) -> str:
-    dataset = video_dataset(folder, clips, row.videos, upstream_pipeline(pipeline))
-    epoch_bytes = row.videos * torch.Size(SHAPES[pipeline]).numel()
-    cache = dict(cache_dir=folder / 'cache', max_size=row.budget * epoch_bytes, format=row.format)
-    if name == 'hit':
-        constant = ConstantDataset(SHAPES[pipeline], row.videos)
-        timed_run(folder, dataset, row.epochs, BATCH_SIZE, cache)  # The budget keeps all of it.
-        floors, hits = [], []
-        for _ in range(3):
-            floors.append(timed_run(folder, constant, row.epochs, BATCH_SIZE))
-            hits.append(timed_run(folder, dataset, row.epochs, BATCH_SIZE, cache))
-        floor, hit = (mean(run.cpu_ms for run in runs) for runs in (floors, hits))
-        return (
-            f'constant tensor {floor:.2f} ms, hit {hit:.2f} ms of CPU: {hit / floor:.2f}x '
-            f'(hit rate {mean(run.hit_rate for run in hits):.0%})'
-        )
+def prepare(clips: list[Path], make: Callable[[Path, Path], Path], folder: Path) -> Prepared:
+    start = time.process_time()
+    folder.mkdir(parents=True)
+    paths = [make(clip, folder / f'{at}.mp4') for at, clip in enumerate(clips)]
+    size = sum(path.stat().st_size for path in folder.rglob('*') if path.is_file())
+    return Prepared(paths, 1000 * (time.process_time() - start) / len(clips), size / len(clips))
 
-    seconds = row.accelerator_ms / 1000
-    stock = timed_run(folder, dataset, row.stock_epochs, BATCH_SIZE)
-    cached = timed_run(folder, dataset, row.epochs, BATCH_SIZE, cache, seconds, unbroken=True)
-    cpu = stock.cpu_ms
+
+def frames_dataset(folder: Path, paths: list[Path], videos: int, pipeline: list) -> dict:
+    lines = [f'{path} {len(list(path.iterdir()))} 0\n' for path in paths]
+    (folder / 'list.txt').write_text(''.join(lines[at % len(lines)] for at in range(videos)))
+    steps = [pipeline[1], dict(type='RawFrameDecode'), *pipeline[3:]]
+    return dict(type='RawframeDataset', ann_file=str(folder / 'list.txt'), pipeline=steps)
+
+
+def run_variant(
+    table: str, name: str, pipeline: str, clips: list[Path], peer: Prepared | None, seed: int
+) -> Result:
+    videos, epochs, repeats = TABLES[table][name]
+    videos = math.ceil(videos / len(clips)) * len(clips)
+    if pipeline == 'slowfast':
+        epochs = min(epochs, SLOWFAST_EPOCHS.get(name, epochs) * (2 if table == 'kinds' else 1))
+    budget, accelerator_ms = KINETICS_BYTES_PER_VIDEO, 0.0
+    if table == 'kinds':
+        budget = 3.5 * SAMPLE_BYTES[pipeline]
+    elif (table, name) == ('720p', 'proxy'):
+        budget, accelerator_ms = mean(clip.stat().st_size for clip in clips), ACCELERATOR_MS
+    cache = None if peer or name == 'stock' else dict(max_size=budget * videos, format=name)
+    with tempfile.TemporaryDirectory() as scratch:
+        build = frames_dataset if name == 'frames' else video_dataset
+        paths = peer.paths if peer else clips
+        dataset = build(Path(scratch), paths, videos, upstream_pipeline(pipeline))
+        options = dict(repeats=repeats, cache=cache, accelerator_ms=accelerator_ms, seed=seed)
+        result = timed_run(Path(scratch), dataset, epochs, **options)
+    if peer:
+        return result._replace(cpu=result.cpu._replace(first_extra=peer.cpu_ms))
+    return result
+
+
+def compare(
+    table: str, label: str, clips: list[Path], peers: dict[str, Prepared], args: argparse.Namespace
+) -> None:
+    names = [name for name in TABLES[table] if name in ('stock', *(args.only or [name]))]
+    for pipeline in args.pipeline:
+        runs = [
+            {
+                name: run_variant(table, name, pipeline, clips, peers.get(name), seed)
+                for name in names
+            }
+            for seed in range(args.runs)
+        ]
+        stock = median(run['stock'].cpu.steady for run in runs)
+        print(f'{label} {pipeline} stock: {stock:.0f} ms', flush=True)
+        for name in names[1:]:
+            pairs = [(run['stock'], run[name]) for run in runs]
+            steady = sorted(theirs.cpu.steady / ours.cpu.steady for theirs, ours in pairs)
+            cold = median(theirs.cpu.steady / ours.cpu.cold for theirs, ours in pairs)
+            ms = median(ours.cpu.steady for _, ours in pairs)
+            line = (
+                f'{label} {pipeline} {name}: {ms:.1f} ms, '
+                f'steady {median(steady):.1f}x ({steady[0]:.1f} to {steady[-1]:.1f}), '
+                f'cold {cold:.1f}x'
+            )
+            if name in peers:
+                line += f', {peers[name].bytes_per_video / 1000:.0f} KB a video'
+            else:
+                line += f', hits {median(ours.hit_rate for _, ours in pairs):.1%}'
+            if (table, name) == ('720p', 'proxy'):
+                line += _utilisation(pairs)
+            print(line, flush=True)
+
+
+def _utilisation(pairs: list[tuple[Result, Result]]) -> str:
     # The best that stock could do: its workers never idle, and the accelerator never holds them up.
-    wall = max(min(stock.wall_ms, cpu / WORKERS), row.accelerator_ms)
-    line = f'stock {cpu:.0f} ms, cached {cached.cpu_ms:.1f} ms of CPU: {cpu / cached.cpu_ms:.1f}x'
-    line += f'; decodes avoided {cached.decodes_avoided:.1%}'
-    if row.format == 'raw':
-        line += f' of {2 * row.budget / (2 * row.budget + 1):.1%}'
-    if seconds:
-        line += (
-            f'; emulated utilisation {row.accelerator_ms / wall:.1%} -> '
-            f'{row.accelerator_ms / cached.wall_ms:.1%}: {wall / cached.wall_ms:.1f}x, '
-            f'time saved {1 - cached.wall_ms / wall:.1%}'
-        )
-    return line
+    stock = median(max(theirs.cpu.steady / WORKERS, ACCELERATOR_MS) for theirs, _ in pairs)
+    steady, cold = (
+        median(getattr(ours.wall, of) for _, ours in pairs) for of in ('steady', 'cold')
+    )
+    return (
+        f'; emulated utilisation {ACCELERATOR_MS / stock:.1%} -> {ACCELERATOR_MS / steady:.0%} '
+        f'({stock / steady:.1f}x), cold {ACCELERATOR_MS / cold:.0%} ({stock / cold:.1f}x)'
+    )
+
+
+def measure(table: str, scratch: Path, args: argparse.Namespace) -> None:
+    height = 720 if table.startswith('720') else 256
+    if args.clips:
+        clips = making.find_clips(args.clips, height)
+    else:
+        clips = [making.make_clip(scratch / 'clip.mp4', height)]
+    if table == 'kinds':
+        compare(table, 'h264', clips, {}, args)
+        for kind, make in (('hevc', making.as_hevc), ('cut', making.as_cut)):
+            compare(table, kind, prepare(clips, make, scratch / kind).paths, {}, args)
+        return
+    makers = dict(frames=making.as_frames, short_gop=making.as_short_gop)
+    wanted = set(makers) & set(TABLES[table]) & set(args.only or makers)
+    peers = {name: prepare(clips, makers[name], scratch / name) for name in wanted}
+    compare(table, table, clips, peers, args)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
-    parser.add_argument('rows', nargs='*', metavar='ROW', help=f'{", ".join(ROWS)} (default: all)')
+    parser.add_argument('tables', nargs='*', metavar='TABLE', help=', '.join(TABLES))
     parser.add_argument('--pipeline', nargs='+', choices=RECIPES, default=list(RECIPES))
+    parser.add_argument('--only', nargs='+', choices=TABLES['256p'], help='variants beside stock')
     parser.add_argument('--clips', type=Path, help='a folder of videos (default: synthetic ones)')
-    parser.add_argument('--videos', type=int, help="the dataset's length, instead of the row's")
-    parser.add_argument('--epochs', type=int, help="the cached run's length, instead of the row's")
+    parser.add_argument('--runs', type=int, default=3)
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
-        parser.error(f'there is no row {unknown.pop()}')
-    chosen = {key: getattr(args, key) for key in ('videos', 'epochs') if getattr(args, key)}
+    if unknown := set(args.tables) - set(TABLES):
+        parser.error(f'there is no table {unknown.pop()}')
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.rows or ROWS:
-            row = ROWS[name]
-            own = Path(scratch, f'{row.height}.mp4')
-            if args.clips:
-                clips = find_clips(args.clips, row.height)
-            else:
-                clips = [own if own.exists() else make_clip(own, row.height)]
-            for pipeline in args.pipeline:
-                run = row._replace(**{**SHORTER.get((name, pipeline), {}), **chosen})
-                with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    line = measure(name, run, pipeline, clips, Path(folder))
-                print(f'{name} {pipeline}: {line}', flush=True)
+    for table in args.tables or TABLES:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(table, Path(scratch), args)
 
 
 if __name__ == '__main__':

@@ -1,0 +1,262 @@
+"""What each format would take and gain, from timing a few of the user's own videos."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import mean
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from mmadapt._core.sizes import format_bytes
+from mmadapt._engine.datasets import scratch_copy
+from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._engine.rng import preserve_rng
+from mmadapt._video.loading.allocator import keep_freed_memory
+from mmadapt._video.namespace import Namespace
+from mmadapt._video.options import can_encode_proxies
+from mmadapt._video.pipeline.clip_builder import ClipBuilder, first_line
+from mmadapt._video.pipeline.proxy import ProxyVideo
+from mmadapt._video.policy.windows import mean_window, phase
+from mmadapt._video.proxies import encode_proxy
+from mmadapt._video.storage import formats
+from mmadapt._video.storage.formats import Codec, Format
+from mmadapt._video.storage.layout import footprint
+
+_MAX_VIDEOS = 12
+_DRAWS = 2
+_WINDOW = 8
+# Sending a sample from a worker, and the cache's bookkeeping. Neither is timed here.
+_SECONDS_PER_SAMPLE, _SECONDS_PER_BYTE = 1e-3, 0.6e-9
+_TIMEOUT_SECONDS = 300
+
+
+class Forecast(NamedTuple):
+    """Plain values for JSON, and the same as lines of text."""
+
+    data: dict[str, Any]
+    lines: list[str]
+
+
+def compare_formats(
+    namespace: Namespace, *, max_size: int | None, epochs: float, seconds: float, forks: bool
+) -> Forecast:
+    """Time some of the namespace's videos, and work out the whole run from them.
+
+    Args:
+        namespace: The training samples, with the quality that the lossy formats are to have.
+        max_size: The budget. None stands for as much as the videos themselves take.
+        epochs: How many times the run reads each sample from one folder.
+        seconds: No further video is begun after this long.
+        forks: Whether this process will fork workers, and so must not open a decoder itself.
+    """
+    options: Any = dict(num_workers=1, timeout=_TIMEOUT_SECONDS) if forks else {}
+    with preserve_rng():
+        timer = _Timer(namespace, seconds)
+        ((timings, failures),) = DataLoader(timer, batch_size=None, collate_fn=tuple, **options)
+    if not timings:
+        return no_forecast(failures[0])
+    costs = {name: mean(each[name] for each in timings if name in each) for name in timings[0]}
+    sources = int(costs['source_bytes'] * namespace.videos)
+    budget = sources if max_size is None else max_size
+    exact = (
+        _records(costs, codec, namespace.size, budget, epochs) for codec in ('none', 'magicyuv')
+    )
+    rows = dict(
+        raw=min(exact, key=lambda row: row['seconds']),
+        jpeg=_records(costs, 'jpeg', namespace.size, budget, epochs),
+    )
+    if 'proxy_bytes' in costs:
+        rows['proxy'] = _proxies(costs, namespace, budget, epochs)
+    sending = _SECONDS_PER_SAMPLE + _SECONDS_PER_BYTE * costs['sample_bytes']
+    for name, row in rows.items():
+        row['gain'] = (costs['stock'] + sending) / (row.pop('seconds') + sending)
+        row['psnr_db'] = None if name == 'raw' else _decibels(costs[f'{name}_error'])
+    data = dict(
+        videos=namespace.videos,
+        videos_timed=len(timings),
+        videos_without_gain=failures,
+        source_bytes=sources,
+        max_size_bytes=budget,
+        epochs=epochs,
+        stock_seconds_per_sample=costs['stock'] + sending,
+        formats=rows,
+    )
+    return Forecast(data, _describe(data, assumed=max_size is None))
+
+
+def no_forecast(reason: str) -> Forecast:
+    line = f'The frame cache has no estimate of its gain: {reason}.'
+    return Forecast(dict(formats={}, reason=reason), [line])
+
+
+def _records(
+    costs: dict[str, float], codec: str, samples: int, budget: int, epochs: float
+) -> dict[str, Any]:
+    epoch_bytes = costs[f'{codec}_bytes'] * samples
+    held = budget / epoch_bytes
+    window = epochs if held >= epochs - 1 else min(epochs, mean_window(held))
+    decodes = 1 / epochs if window == epochs else (1 + (epochs - 1) / window) / epochs
+    # A decode for more epochs reads more of the video, and soon all of it.
+    growth = min(1.0, math.log(max(window, 1)) / math.log(_WINDOW))
+    one, many = (costs[f'{"jpeg" if codec == "jpeg" else "raw"}_decode_{n}'] for n in (1, _WINDOW))
+    return dict(
+        bytes_per_item=int(costs[f'{codec}_bytes']),
+        bytes_used=int(min(budget, epoch_bytes * epochs)),
+        bytes_per_epoch=int(epoch_bytes),
+        hit_rate=1 - decodes,
+        seconds=decodes * (one + (many - one) * growth) + costs[f'{codec}_record'],
+    )
+
+
+def _proxies(
+    costs: dict[str, float], namespace: Namespace, budget: int, epochs: float
+) -> dict[str, Any]:
+    total = costs['proxy_bytes'] * namespace.videos
+    fitting, builds = min(1.0, budget / total), namespace.videos / namespace.size / epochs
+    with_proxy = costs['proxy_read'] + costs['proxy_build'] * builds
+    without = costs['raw_decode_1'] + costs['none_record']
+    return dict(
+        bytes_per_item=int(costs['proxy_bytes']),
+        bytes_used=int(min(budget, total)),
+        bytes_for_all=int(total),
+        hit_rate=fitting * (1 - builds),
+        seconds=fitting * with_proxy + (1 - fitting) * without,
+    )
+
+
+def _decibels(squared_error: float) -> float:
+    return 10 * math.log10(255**2 / max(squared_error, 1e-3))
+
+
+def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
+    budget = format_bytes(data['max_size_bytes']) + ", the videos' own size" * assumed
+    lines = [
+        f'Frame cache, estimated from {data["videos_timed"]} of {data["videos"]} videos, '
+        f'for {data["epochs"]:.0f} reads of each within {budget}:'
+    ]
+    for name, row in data['formats'].items():
+        if name == 'proxy':
+            space = f'{format_bytes(row["bytes_for_all"])} for all proxies'
+        else:
+            space = f'{format_bytes(row["bytes_per_epoch"])} an epoch'
+        fidelity = 'exact' if row['psnr_db'] is None else f'{row["psnr_db"]:.0f} dB'
+        lines.append(
+            f'  format={name!r}: {row["gain"]:.1f}x less CPU than stock, '
+            f'{row["hit_rate"]:.0%} hits, {space}, {fidelity}'
+        )
+    lines += [f'  Left out, since it gains nothing: {each}' for each in data['videos_without_gain']]
+    return lines
+
+
+class _Timer(Dataset):
+    """Its one item is the timings of several videos, and why others have none."""
+
+    def __init__(self, namespace: Namespace, seconds: float) -> None:
+        self._namespace, self._seconds = namespace, seconds
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, _: int) -> tuple[list[dict[str, float]], list[str]]:
+        namespace = self._namespace
+        if get_worker_info():
+            keep_freed_memory()
+        else:
+            namespace = namespace.again(dataset=scratch_copy(namespace.dataset))
+        quality = namespace.format.quality
+        raw, jpeg = (namespace.again(format=Format(name, quality)) for name in ('raw', 'jpeg'))
+        timings, failures = [], []
+        deadline = time.monotonic() + self._seconds
+        for sample in dict.fromkeys(int(phase(at) * raw.size) for at in range(_MAX_VIDEOS)):
+            if builder := raw.builder(SampleKey(sample, 0)):
+                try:
+                    timings.append(_time_video(raw, jpeg, sample))
+                except Exception as error:
+                    failures.append(f'{builder.source.path}: {first_line(error)}')
+            if time.monotonic() > deadline and (timings or failures):
+                break
+        return timings, failures or ([] if timings else ['no sample that was tried is cached'])
+
+
+def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.process_time()
+    result = action(*arguments)
+    return time.process_time() - start, result
+
+
+def _time_video(raw: Namespace, jpeg: Namespace, sample: int) -> dict[str, float]:
+    keys = [SampleKey(sample, epoch) for epoch in range(_WINDOW)]
+    builder, quality = _builder(raw, keys[0]), raw.format.quality
+    if builder.video is None:
+        raise builder.obstacle  # type: ignore[misc]
+    costs: dict[str, float] = dict(source_bytes=len(builder.source.data))
+    costs['sample_bytes'] = builder.plain_bytes(builder.video, keys[0], finished=True)
+    exact: list = []
+    for namespace, codecs in ((raw, [Codec.NONE, Codec.LOSSLESS]), (jpeg, [Codec.JPEG])):
+        name = namespace.format.name
+        costs[f'{name}_decode_1'], _ = _timed(next, _builder(namespace, keys[0]).make(keys[-1:]))
+        making = _builder(namespace, keys[0]).make(keys)
+        costs[f'{name}_decode_{_WINDOW}'], first = _timed(next, making)
+        cropping, rest = _timed(list, making)
+        made = [first, *rest]
+        for codec in codecs:
+            seconds, stored = _timed(_round_trips, builder, keys, made, codec, quality)
+            costs[f'{codec.value}_record'] = (seconds + cropping) / len(made)
+            costs[f'{codec.value}_bytes'] = mean(size for size, _ in stored)
+            exact = exact or [clips for _, clips in stored]
+    costs['jpeg_error'] = _error(builder, keys, [clips for _, clips in stored], exact)
+
+    # Where the pipeline's own library is missing, its place is taken by one decode here.
+    costs['stock'] = costs['raw_decode_1'] + costs['none_record']
+    split, index = raw.locate(keys[0])
+    with suppress(ImportError):
+        assert split is not None
+        costs['stock'] = mean(_timed(split.dataset.prepare_data, index)[0] for _ in range(_DRAWS))
+
+    if can_encode_proxies():
+        costs['proxy_build'], (pieces, notes) = _timed(
+            encode_proxy, builder, builder.video, quality
+        )
+        data = np.concatenate(pieces)
+        builder.video = ProxyVideo(data, notes, False)
+        singly = (next(builder.make([key])) for key in keys)
+        seconds, stored = _timed(_round_trips, builder, keys, singly, Codec.NONE, quality)
+        costs.update(proxy_bytes=footprint(data.size), proxy_read=seconds / len(keys))
+        costs['proxy_error'] = _error(builder, keys, [clips for _, clips in stored], exact)
+    return costs
+
+
+def _builder(namespace: Namespace, key: SampleKey) -> ClipBuilder:
+    builder = namespace.builder(key)
+    assert builder is not None
+    return builder
+
+
+def _round_trips(
+    builder: ClipBuilder, keys: list[SampleKey], made: Any, codec: Codec, quality: int
+) -> list[tuple[int, list]]:
+    """Store, load and finish each sample. Returns each one's size, and its clips as stored."""
+    stored = []
+    for key, clips in zip(keys, made):
+        encoded = [formats.encode(clip, codec, quality) for clip in clips]
+        joined = [
+            (np.concatenate([piece.ravel() for piece in pieces]), notes)
+            for pieces, notes in encoded
+        ]
+        builder.finish(key, [formats.decode(data.copy(), notes) for data, notes in joined])
+        stored.append((footprint(sum(data.size for data, _ in joined)), joined))
+    return stored
+
+
+def _error(builder: ClipBuilder, keys: list[SampleKey], lossy: list, exact: list) -> float:
+    """The mean squared difference between the frames after the last resize."""
+    errors = []
+    for key, *pair in zip(keys[:_DRAWS], lossy, exact):
+        ours, theirs = (builder.frames_of(key, formats.decode(*clips[0])) for clips in pair)
+        errors.append(float(np.mean(np.square(ours.astype(np.float32) - theirs))))
+    return mean(errors)

@@ -1,0 +1,79 @@
+"""The hook's options, as people type them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from typing import Any
+
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.sizes import is_unset
+from mmadapt._video.pipeline.proxy import ENCODER
+from mmadapt._video.storage.formats import DEFAULT_QUALITY, FORMAT_NAMES, Format
+
+_VARIABLE = re.compile(r'\$\{?([A-Za-z_]\w*)')
+
+
+def parse_folder(value: Any, option: str = 'cache_dir') -> str:
+    """An absolute path, with ``~`` and environment variables filled in."""
+    if not isinstance(value, (str, os.PathLike)) or is_unset(value) or not value:
+        raise AdaptError(f'{option}={value!r} is not the path of a folder.')
+    path = os.fspath(value)
+    if '://' in path:
+        raise AdaptError(f'{option}={value!r} must be a folder on a mounted file system.')
+    unset = [name for name in _VARIABLE.findall(path) if not os.environ.get(name)]
+    if unset and not os.path.isdir(path):
+        raise AdaptError(f'{option}={value!r} needs ${unset[0]}, which is not set here.')
+    path = os.path.abspath(path if unset else os.path.expanduser(os.path.expandvars(path)))
+    if os.path.isfile(path):
+        raise AdaptError(f'{option}={value!r} is a file, not a folder.')
+    return path
+
+
+def parse_format(format: Any, quality: Any) -> Format:
+    name = str(format).strip().lower().replace('jpg', 'jpeg')
+    if name not in FORMAT_NAMES:
+        raise AdaptError(f"format={format!r} is not allowed. Use 'raw', 'jpeg' or 'proxy'.")
+    if is_unset(quality):
+        return Format(name)
+    if name == 'raw':
+        raise AdaptError(
+            f"quality={quality!r} means nothing with format='raw', which is exact. "
+            "Leave it out, or use format='jpeg' or 'proxy'."
+        )
+    number = re.fullmatch(r'([0-9]+)(\.0*)?', str(quality).strip())
+    if not number or not 1 <= int(number[1]) <= 100:
+        raise AdaptError(
+            f'quality={quality!r} is not a whole number from 1 to 100. '
+            f'Higher is better, and the default is {DEFAULT_QUALITY}.'
+        )
+    return Format(name, int(number[1]))
+
+
+def parse_switch(value: Any, option: str) -> bool:
+    word = 'false' if is_unset(value) else str(value).strip().lower()
+    if word not in ('true', 'false', '1', '0'):
+        raise AdaptError(f'{option}={value!r} is neither True nor False.')
+    return word in ('true', '1')
+
+
+def require_libraries(format: Format) -> None:
+    if os.name != 'posix':
+        raise AdaptError('FrameCacheHook needs POSIX file locks, so it does not run on Windows.')
+    missing = [name for name in ('av', 'xxhash') if importlib.util.find_spec(name) is None]
+    if missing:
+        raise AdaptError(
+            f'FrameCacheHook needs {" and ".join(missing)}. Run: pip install {" ".join(missing)}'
+        )
+    if format.name == 'proxy' and not can_encode_proxies():
+        raise AdaptError(
+            f"format='proxy' needs a PyAV built with {ENCODER}, as the wheels on PyPI are. "
+            "Install one of those, or use format='jpeg'."
+        )
+
+
+def can_encode_proxies() -> bool:
+    import av
+
+    return ENCODER in av.codecs_available
