@@ -215,11 +215,8 @@ class SampleCache:
 
     def _coming_keys(self, builder: ClipBuilder, key: SampleKey, size: int) -> list[SampleKey]:
         """The later keys that this decode should serve too, and that there is room for."""
-        budget, job = self.budget, self.budget.job
-        if budget.epochs() < (job.end_epoch - key.epoch - 1) * job.share:
-            epochs = budget.visits.window(key, budget.window())
-        else:
-            epochs = budget.visits.after(key)
+        budget = self.budget
+        epochs = budget.visits.to_serve(key, budget.epochs(), budget.window())
         keys = self.missing(builder, key.sample, epochs)
         room = budget.make_room(len(keys), size)
         # The other workers free a few more records while this one decodes.

@@ -205,6 +205,13 @@ def seen(runner, mode='loss'):
     return getattr(runner.model, 'module', runner.model).seen[mode]
 
 
+def is_nearest(lossy, exact):
+    """Whether each lossy image is more like its own exact one than like any other."""
+    ours, theirs = (torch.stack(list(images)).flatten(1).float() for images in (lossy, exact))
+    distances = torch.cdist(ours, theirs)
+    return bool((distances.diagonal() == distances.min(dim=1).values).all())
+
+
 def counts(runner, mode='train'):
     loop = runner.train_loop if mode == 'train' else runner.val_loop
     return loop.dataloader.dataset.cache.counters.totals()

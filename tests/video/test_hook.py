@@ -11,6 +11,7 @@ import torch
 from mmengine.dataset import BaseDataset
 
 from mmadapt import FrameCacheHook
+from mmadapt._engine.view import RunnerView
 from tests.video import processes
 from tests.video.harness import (
     FIXED,
@@ -38,6 +39,11 @@ ENDLESS = dict(sampler=dict(type='InfiniteSampler'))
     ('options', 'message'),
     [
         (dict(format='png'), "format='png'.*'raw', 'jpeg' or 'proxy'"),
+        (dict(quality=80), "means nothing with format='raw'"),
+        (dict(format='jpeg', quality=0.9), 'quality=0.9.*1 to 100'),
+        (dict(format='proxy', quality=101), 'quality=101'),
+        (dict(match_decord='perhaps'), "match_decord='perhaps'"),
+        (dict(cache_dir='$MMADAPT_UNSET/cache'), 'MMADAPT_UNSET, which is not set'),
         (dict(max_size='lots'), "max_size='lots'"),
         (dict(max_size=-1), 'max_size=-1'),
         (dict(max_size=None), 'max_size=None'),
@@ -56,6 +62,28 @@ def test_options_as_people_type_them():
     hook = FrameCacheHook(cache_dir=Path('~/cache'), max_size='2 GB', format='JPG')
     assert (hook.cache_dir, hook.max_size) == (str(Path.home() / 'cache'), 2 * 10**9)
     assert hook.format == 'jpeg'
+    hook = FrameCacheHook(
+        cache_dir='cache', max_size=0, format=' Proxy', quality='80', match_decord='False'
+    )
+    assert (hook.format, hook.quality, hook.match_decord) == ('proxy', 80, False)
+
+
+@pytest.mark.parametrize('name', ['$SCRATCH/cache', '${SCRATCH}/cache'])
+def test_an_environment_variable_in_the_folder(name, tmp_path, monkeypatch):
+    monkeypatch.setenv('SCRATCH', str(tmp_path))
+    assert FrameCacheHook(cache_dir=name, max_size=0).cache_dir == str(tmp_path / 'cache')
+    monkeypatch.setenv('SCRATCH', '')
+    with pytest.raises(ValueError, match='SCRATCH, which is not set'):
+        FrameCacheHook(cache_dir=name, max_size=0)
+
+
+@pytest.mark.parametrize(
+    ('size', 'reason'),
+    [(200, "max_size=200 is a number of bytes.*'200GiB'"), (66_000, 'one epoch of samples takes')],
+)
+def test_a_low_hit_rate_comes_with_its_reason(size, reason, clips, tmp_path):
+    runner = train(tmp_path, video_dataset(clips), [cache_hook(tmp_path, max_size=size)], epochs=2)
+    assert re.search(f'epoch 2: hit rate 0.0%.*Few hits, because {reason}', log_of(runner))
 
 
 def test_each_epoch_is_logged(clips, tmp_path):
@@ -169,7 +197,8 @@ def test_no_deadlock_when_the_main_process_decodes_before_workers_start(clips, t
 
 
 @pytest.mark.skipif(not os.path.isdir('/proc'), reason='reads /proc')
-def test_memory_and_open_files_stay_flat_over_many_videos(clips, tmp_path):
+@pytest.mark.parametrize(('format', 'budget'), [('raw', 0), ('jpeg', 25), ('proxy', 25)])
+def test_memory_and_open_files_stay_flat_over_many_videos(format, budget, clips, tmp_path):
     readings = []
 
     def read(runner):
@@ -183,12 +212,12 @@ def test_memory_and_open_files_stay_flat_over_many_videos(clips, tmp_path):
     train(
         tmp_path,
         dataset,
-        [cache_hook(tmp_path, 0), AfterEachIteration(read)],
+        [cache_hook(tmp_path, budget, format=format), AfterEachIteration(read)],
         epochs=1,
         loading=loading,
     )
     (early_bytes, early_files), (late_bytes, late_files) = readings
-    # 240 decodes lie between the readings.
+    # 240 samples lie between the readings.
     assert late_bytes - early_bytes < 10 * 2**20
     assert late_files <= early_files + 8
 
@@ -196,7 +225,11 @@ def test_memory_and_open_files_stay_flat_over_many_videos(clips, tmp_path):
 @pytest.mark.parametrize(('loading', 'depth'), [({}, 24), (dict(prefetch_factor=3), 3)])
 def test_small_batches_get_a_deeper_queue_unless_one_is_set(loading, depth, clips, tmp_path):
     loading = dict(loading, workers=1)
-    runner = train(
+    runner = build(
         tmp_path, video_dataset(clips), [cache_hook(tmp_path)], loading=loading, epochs=1
     )
+    (hook,) = RunnerView(runner).hooks(FrameCacheHook)
+    assert hook.prefetch_factor(runner.train_dataloader) == depth
+    assert not (tmp_path / 'mmadapt-frames').exists()
+    runner.train()
     assert runner.train_dataloader.prefetch_factor == depth

@@ -160,7 +160,7 @@ class ClipBuilder:
     def _works_in_yuv(self, video: Video) -> bool:
         if not self.split.only_crops:
             return False
-        if self._for_jpeg or isinstance(video, ProxyVideo):
+        if isinstance(video, ProxyVideo):
             return True
         return self.shared_shape(video) == video.shape[:2] and video.exact_pictures
 
@@ -272,9 +272,10 @@ class ClipBuilder:
     def _is_smaller_unfinished(self, results: dict) -> bool:
         shape = results['img_shape']
         area, final = math.prod(shape), math.prod(_resized_shape(self.split.last_resize, shape))
-        return (
-            area <= final * _MAX_YUV_AREA if isinstance(results['imgs'], YuvStack) else area < final
-        )
+        if isinstance(results['imgs'], YuvStack):
+            return area <= final * _MAX_YUV_AREA
+        # Resized frames have fine colour, which JPEG would halve before it is enlarged.
+        return area < final and not self._for_jpeg
 
     def _last_steps(self, key: SampleKey, number: int, results: dict) -> dict:
         if self.split.last_steps:

@@ -41,6 +41,13 @@ class Visits:
         epochs = self.of(key.sample)
         return epochs[bisect.bisect(epochs, key.epoch) :]
 
+    def to_serve(self, key: SampleKey, budget_epochs: float, mean_length: float) -> Sequence[int]:
+        """A window, or the rest of the run if the budget holds it."""
+        job = self._job
+        if budget_epochs < (job.end_epoch - key.epoch - 1) * job.share:
+            return self.window(key, mean_length)
+        return self.after(key)
+
     def window(self, key: SampleKey, mean_length: float) -> Sequence[int]:
         """The later epochs that a decode for ``key`` should serve too."""
         epochs = self.of(key.sample)

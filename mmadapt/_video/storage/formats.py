@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from mmadapt._video.storage.yuv import Box, Colour, Picture, YuvStack, convert
+from mmadapt._video.storage.yuv import Box, Colour, YuvStack, convert
 
 FORMAT_NAMES = ('raw', 'jpeg', 'proxy')
 DEFAULT_QUALITY = 90
@@ -59,8 +59,6 @@ def encode(clip: Clip, codec: Codec, quality: int) -> tuple[list[np.ndarray], di
     """A clip's bytes in pieces, and what ``decode`` needs to know besides."""
     frames = clip.frames
     notes: dict[str, Any] = dict(codec=codec.value, fields=clip.fields, unfinished=clip.unfinished)
-    if codec is Codec.JPEG and not isinstance(frames, YuvStack):
-        frames = YuvStack.of([Picture.from_rgb(image) for image in frames], rows=JPEG_ROWS)
     if isinstance(frames, YuvStack):
         notes.update(shape=frames.shape, box=frames.box, colour=frames.colour)
     else:
@@ -73,9 +71,12 @@ def encode(clip: Clip, codec: Codec, quality: int) -> tuple[list[np.ndarray], di
         return [_compress(frames)], dict(notes, pixels_xxh3=_pixel_hash(frames))
     import cv2
 
-    assert isinstance(frames, YuvStack)
+    if isinstance(frames, YuvStack):
+        images = _grey_images(frames)
+    else:
+        images = [cv2.cvtColor(frame, cv2.COLOR_RGB2BGR) for frame in frames]
     options = [cv2.IMWRITE_JPEG_QUALITY, quality]
-    jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in _grey_images(frames)]
+    jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in images]
     return jpegs, dict(notes, jpeg_bytes=[jpeg.size for jpeg in jpegs])
 
 
@@ -94,17 +95,27 @@ def decode(data: np.ndarray, notes: dict[str, Any]) -> Clip:
         if _pixel_hash(frames) != notes['pixels_xxh3']:
             raise ValueError('the lossless codec has changed the pixels')
     elif codec is Codec.JPEG:
-        import cv2
-
-        jpegs = np.split(data, np.cumsum(notes['jpeg_bytes'][:-1]))
-        for image, jpeg in zip(_grey_images(frames), jpegs):
-            image[:] = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
+        frames = _from_jpegs(np.split(data, np.cumsum(notes['jpeg_bytes'][:-1], dtype=int)), frames)
     elif frames:
         frames.data[:] = data
     else:
         frames = data.reshape(shape)
     rgb = frames.rgb() if isinstance(frames, YuvStack) else frames
     return Clip(rgb, notes['fields'], notes['unfinished'])
+
+
+def _from_jpegs(jpegs: list[np.ndarray], stack: YuvStack | None) -> YuvStack | np.ndarray:
+    import cv2
+
+    if stack is None:
+        images: list[Any] = [cv2.imdecode(jpeg, cv2.IMREAD_COLOR) for jpeg in jpegs]
+        frames = np.empty((len(images), *images[0].shape), np.uint8)
+        for frame, image in zip(frames, images):
+            cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=frame)
+        return frames
+    for plane, jpeg in zip(_grey_images(stack), jpegs):
+        plane[:] = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
+    return stack
 
 
 def _grey_images(stack: YuvStack) -> list[np.ndarray]:

@@ -71,6 +71,17 @@ def test_a_small_folder_gets_the_earliest_deadlines(
     assert set(reads[: len(made) - 2]) <= made
 
 
+def test_proxies_are_built_ahead_with_no_seed(config, clips, cache, tmp_path, capsys):
+    hooks, val = [cache_hook(cache, 8, format='proxy')], video_dataset(clips, FIXED)
+    path = config(8, workers=2, custom_hooks=hooks, randomness={}, val_dataloader=loader(val))
+    assert main(['cache', 'fill', path]) == 0
+    assert ': 12 proxies' in capsys.readouterr().out
+    assert main(['cache', 'info', str(cache), '--json']) == 0
+    assert json.loads(capsys.readouterr().out)['proxies'] == VIDEOS
+    runner = train(tmp_path, video_dataset(clips), hooks, val=val, seed=5)
+    assert counts(runner)['decodes'] == counts(runner, 'val')['decodes'] == 0
+
+
 class SlowModel(Hook):
     """Starts the filler, and then reads no faster than it works."""
 

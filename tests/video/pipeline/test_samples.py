@@ -13,6 +13,7 @@ from tests.video.harness import (
     DECODE,
     FIXED,
     JITTER,
+    NATIVE,
     OPEN,
     PACK,
     RESIZE,
@@ -83,6 +84,12 @@ PIPELINES = {
     'nothing after decoding': [],
     'lazy': [*({**step, 'lazy': True} for step in (RESIZE, *AUGMENT)), dict(type='Fuse')],
     'multi-scale crop': [RESIZE, dict(type='MultiScaleCrop', input_size=32, scales=(1, 0.8))],
+    'yuv crops': NATIVE[3:-2],
+    'two yuv crops and a flip': [
+        *(dict(type='RandomCrop', size=size) for size in (45, 31)),
+        dict(type='Flip'),
+    ],
+    'a yuv crop that shrinks': [dict(type='RandomResizedCrop'), dict(AUGMENT[1], scale=(16, 16))],
     'colour at read time': [RESIZE, JITTER, *AUGMENT, dict(type='RandomErasing')],
 }
 
@@ -104,6 +111,16 @@ def test_samples_equal_what_the_stock_pipeline_makes_of_the_same_draws(
     cached = train(tmp_path, dataset, [cache_hook(tmp_path, 20)], epochs=3)
     assert seen(cached) == seen(train(tmp_path, dataset, [], epochs=3))
     assert counts(cached)['hits'] == 2 * VIDEOS
+
+
+@pytest.mark.parametrize('pipeline', [TRAIN, NATIVE], ids=['rgb', 'yuv'])
+def test_compressed_records_give_the_same_samples(pipeline, clips, tmp_path, monkeypatch):
+    bare = train(tmp_path, video_dataset(clips, pipeline), [cache_hook(tmp_path, 0)])
+    monkeypatch.setattr('mmadapt._video.cache.compression_pays', lambda *args: True)
+    runner = train(tmp_path, video_dataset(clips, pipeline), [cache_hook(tmp_path, 20)])
+    assert seen(runner) == seen(bare)
+    assert counts(runner)['hits'] == 3 * VIDEOS
+    assert all(b'magicyuv' in path.read_bytes() for path in records(tmp_path))
 
 
 class Stamp:
@@ -177,9 +194,10 @@ def test_a_sampler_that_repeats_an_index_gets_a_new_draw_each_time(clips, tmp_pa
     assert len({sample[0] for sample in seen(runner)}) == 16
 
 
-def test_deterministic_validation_is_made_once_and_never_lossy(clips, tmp_path):
+@pytest.mark.parametrize('format', ['JPG', 'Proxy'])
+def test_deterministic_validation_is_made_once_and_never_lossy(format, clips, tmp_path):
     val = video_dataset(clips, FIXED, test_mode=True)
-    hooks = [cache_hook(tmp_path, 4, format='JPG')]
+    hooks = [cache_hook(tmp_path, 4, format=format)]
     runner = train(tmp_path, video_dataset(clips), hooks, val=val)
     assert counts(runner, 'val')['decodes'] == len(records(tmp_path, 'val')) == VIDEOS
     stock = train(tmp_path, video_dataset(clips), [], val=val, epochs=1)
@@ -196,9 +214,12 @@ def test_random_validation_stays_random(pipeline, stored, clips, tmp_path):
     assert len(records(tmp_path, 'val')) == stored
 
 
-def test_jpeg_is_close_to_raw_and_the_same_on_a_hit_as_on_a_miss(clips, tmp_path):
+@pytest.mark.parametrize('pipeline', [TRAIN, NATIVE], ids=['rgb', 'yuv'])
+def test_jpeg_is_close_to_raw_and_the_same_on_a_hit_as_on_a_miss(pipeline, clips, tmp_path):
     raw, fresh, stored = (
-        train(tmp_path, video_dataset(clips), [cache_hook(tmp_path, budget, format=format)])
+        train(
+            tmp_path, video_dataset(clips, pipeline), [cache_hook(tmp_path, budget, format=format)]
+        )
         for format, budget in (('raw', 0), ('jpeg', 0), ('jpeg', 3))
     )
     assert seen(stored) == seen(fresh) != seen(raw)
