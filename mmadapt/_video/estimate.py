@@ -30,6 +30,8 @@ from mmadapt._video.storage.layout import footprint
 _MAX_VIDEOS = 12
 _DRAWS = 2
 _WINDOW = 8
+# A longer video's proxy would take minutes to build.
+_MAX_PROXY_FRAMES = 2000
 # Sending a sample from a worker, and the cache's bookkeeping. Neither is timed here.
 _SECONDS_PER_SAMPLE, _SECONDS_PER_BYTE = 1e-3, 0.6e-9
 _TIMEOUT_SECONDS = 300
@@ -60,7 +62,8 @@ def compare_formats(
         ((timings, failures),) = DataLoader(timer, batch_size=None, collate_fn=tuple, **options)
     if not timings:
         return no_forecast(failures[0])
-    costs = {name: mean(each[name] for each in timings if name in each) for name in timings[0]}
+    names = {name for each in timings for name in each}
+    costs = {name: mean(each[name] for each in timings if name in each) for name in names}
     sources = int(costs['source_bytes'] * namespace.videos)
     budget = sources if max_size is None else max_size
     exact = (
@@ -149,6 +152,8 @@ def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
             f'  format={name!r}: {row["gain"]:.1f}x less CPU than stock, '
             f'{row["hit_rate"]:.0%} hits, {space}, {fidelity}'
         )
+    if 'proxy' not in data['formats']:
+        lines.append("  format='proxy': not timed, since the videos are long or PyAV lacks x264")
     lines += [f'  Left out, since it gains nothing: {each}' for each in data['videos_without_gain']]
     return lines
 
@@ -218,7 +223,7 @@ def _time_video(raw: Namespace, jpeg: Namespace, sample: int) -> dict[str, float
         assert split is not None
         costs['stock'] = mean(_timed(split.dataset.prepare_data, index)[0] for _ in range(_DRAWS))
 
-    if can_encode_proxies():
+    if can_encode_proxies() and builder.video.total_frames <= _MAX_PROXY_FRAMES:
         costs['proxy_build'], (pieces, notes) = _timed(
             encode_proxy, builder, builder.video, quality
         )
