@@ -45,7 +45,7 @@ class SampleCache:
             self.counters.add_unshared(f'{name} changes its transforms, or calls them one by one')
         return sample
 
-    def _serve(self, builder: ClipBuilder, key: SampleKey) -> Any:
+    def _serve(self, builder: ClipBuilder, key: SampleKey) -> list[Clip]:
         clips = self._clips(builder, key)
         self.counters.add(
             samples=1,
@@ -57,7 +57,7 @@ class SampleCache:
         if error := builder.obstacle:
             reason = error if isinstance(error, UnsharedVideoError) else first_line(error)
             self.counters.add_unshared(f'{builder.source.path}: {reason}')
-        return builder.finish(key, clips)
+        return clips
 
     def _clips(self, builder: ClipBuilder, key: SampleKey) -> list[Clip]:
         """The sample's clips, in RGB. They never depend on what the folder holds."""

@@ -26,7 +26,7 @@ class Interceptor:
         split: The dataset's split pipeline.
         key: The read's key.
         index: The sample's index in that dataset.
-        serve: Gives what the pipeline would for a builder and a key.
+        serve: Gives the clips of a builder and a key, in RGB.
 
     Attributes:
         served: How many of the dataset's calls the cache has answered.
@@ -78,7 +78,7 @@ class Interceptor:
             key = key._replace(repeat=-self.served - key.repeat * _CALLS_PER_READ)
         builder = ClipBuilder(split, info, namespace.seed, namespace.format)
         try:
-            return self._serve(builder, key)
+            clips = self._serve(builder, key)
         except (ImportError, MemoryError):
             raise
         except Exception as error:
@@ -86,6 +86,7 @@ class Interceptor:
             # The replacement that the dataset draws must not depend on how far this one got.
             seed_stage(namespace.seed, key, 'failed')
             raise
+        return builder.finish(key, clips)
 
     def _prepare_data(self, index: int) -> Any:
         dataset = self._split.dataset

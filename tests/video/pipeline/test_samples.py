@@ -153,6 +153,12 @@ def test_a_rejected_sample_is_replaced_by_another(clips, tmp_path):
     assert [0] not in labels
 
 
+def test_an_error_in_a_transform_at_read_time_stays_what_it_is(clips, tmp_path):
+    pipeline = [*TRAIN[:-2], lambda results: results['missing'], *PACK]
+    with pytest.raises(KeyError, match='missing'):
+        train(tmp_path, video_dataset(clips, pipeline), [cache_hook(tmp_path)])
+
+
 def _wrapped(kind, clips):
     plain = video_dataset(clips)
     if kind == 'ConcatDataset':

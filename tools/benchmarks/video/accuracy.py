@@ -27,7 +27,7 @@ from mmengine.model import BaseModel
 from rig import quiet_runner, without_estimate
 from torch import nn
 
-CLIPS, FRAMES, SIDE, CROP, EPOCHS = 1000, 24, 48, 40, 5
+CLIPS, FRAMES, SIDE, CROP, EPOCHS = 1000, 24, 64, 48, 5
 FORMATS = ('raw', 'jpeg', 'proxy')
 
 
@@ -35,7 +35,7 @@ def moving_item(item: np.ndarray, random: np.random.Generator) -> Iterator[av.Vi
     """A tinted item that drifts and turns over a dim, uneven background."""
     background = cv2.resize(random.uniform(0, 60, (6, 6, 3)), (SIDE, SIDE))
     tint = random.uniform(0.6, 1, 3)
-    for angle, x, y in np.linspace(*random.uniform((-10, 7, 7), (10, 13, 13), (2, 3)), FRAMES):
+    for angle, x, y in np.linspace(*random.uniform((-10, 15, 15), (10, 21, 21), (2, 3)), FRAMES):
         motion = cv2.getRotationMatrix2D((14, 14), angle, 1) + np.array([[0, 0, x], [0, 0, y]])
         image = np.maximum(background, cv2.warpAffine(item, motion, (SIDE, SIDE))[..., None] * tint)
         yield av.VideoFrame.from_ndarray(image.astype(np.uint8), format='rgb24')
