@@ -37,10 +37,12 @@ bench: env
 	$(RUN) python tools/audit_recipe_batches.py
 	$(RUN) python tools/benchmarks/recovery_overhead.py
 	$(RUN) python tools/benchmarks/resume.py
+	$(RUN) python tools/audit_settings.py
 	$(RUN) python tools/benchmarks/video/speed.py
 	$(RUN) python tools/benchmarks/video/scale.py
-	$(RUN) python tools/make_demo_data.py
-	$(RUN) python tools/benchmarks/video/jpeg_accuracy.py
+	$(RUN) python tools/benchmarks/video/nodes.py
+	$(RUN) python tools/benchmarks/video/accuracy.py
+	$(RUN) python tools/benchmarks/remedies.py
 
 env:
 	@$(PYTHON) tools/setup_env.py $(STACK)

@@ -25,10 +25,11 @@ from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.recipe_batch import choose_plan, recipe_batch_of
 from mmadapt._core.edits import MARK_KEY
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.recipe import configured_batch_size, copy_tree
+from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine import adapt
 from mmadapt._engine.config import fallback_without_mmadapt, plain_changes, publish_config
+from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.progress import DECISION_KEY
 from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.rng import preserve_rng
@@ -108,7 +109,7 @@ class AutoBatchSizeHook(Hook):
             base_batch_size=base_batch_size,
             rules=rules,
         )
-        self._rules = copy_tree(rules) or None
+        self._rules = self._options.rules or None
         self._checkpoint: dict[str, Any] | None = None
         self._decision: Decision | None = None
         self.choice: Choice | None = None
@@ -132,6 +133,7 @@ class AutoBatchSizeHook(Hook):
             ResumeHook.of(runner)
 
     def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
         run = RunnerView(runner)
         # load_from without resume is a new run.
         checkpoint, self._checkpoint = self._checkpoint if run.is_resumed else None, None
@@ -251,7 +253,7 @@ class AutoBatchSizeHook(Hook):
         self.choice = choose_largest_batch(run, meter, options)
         decision = self._completed(run, self.choice.decision)
         rescaled = adapt.rescale_run(
-            runner, decision.batch_size, decision.scale, decision.lr_factor
+            runner, decision.batch_size, decision.scale, decision.lr_factor, rules=options.rules
         )
         self._apply(runner, decision, rescaled, None)
         report.log_decision(run, decision, options.lr_scaling)

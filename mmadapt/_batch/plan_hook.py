@@ -17,6 +17,7 @@ from mmadapt._core.plan import StepPlan
 from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import adapt
 from mmadapt._engine.config import buildable_recipe, class_names
+from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
@@ -83,6 +84,7 @@ class StepPlanHook(Hook):
         self._checkpoint = resumed_state(checkpoint)
 
     def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
         checkpoint, self._checkpoint = self._checkpoint, None
         if self._step is None:
             adapt.check_runner(runner)

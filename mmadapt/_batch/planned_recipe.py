@@ -25,7 +25,14 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
     assert decision.recipe and decision.plan
     # Stretching a warmup for a smaller batch would keep a short run all warmup.
     scale = 1.0 if decision.limited_by == 'updates' else decision.scale
-    recipe = rescale_run(runner, decision.batch_size, scale, decision.lr_factor, keeps_clock=True)
+    recipe = rescale_run(
+        runner,
+        decision.batch_size,
+        scale,
+        decision.lr_factor,
+        keeps_clock=True,
+        rules=decision.rules,
+    )
     config = recipe.config
     for path, spec in nested_dicts(config['optim_wrapper'], ('optim_wrapper',)):
         if 'accumulative_counts' in spec or ('optimizer' in spec and len(path) == 1):

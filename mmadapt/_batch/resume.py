@@ -92,7 +92,7 @@ def follow_decision(runner: Runner, earlier: Decision, adapted: bool) -> tuple[D
         rescaled = rescale_run(runner, size, 1.0, 1.0)
         ResumeHook.of(runner).review(runner, rescaled, _of_batch_size(earlier, written))
         return with_config(decision, rescaled.config), rescaled
-    rescaled = rescale_run(runner, size, decision.scale, decision.lr_factor)
+    rescaled = rescale_run(runner, size, decision.scale, decision.lr_factor, rules=decision.rules)
     ResumeHook.of(runner).review(
         runner, rescaled, [*earlier.changes, *_of_batch_size(earlier, written)]
     )

@@ -15,7 +15,6 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt import _torch
-from mmadapt._engine.built_objects import per_batch_settings
 from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
 from mmadapt._step.virtual_ranks import normalizers
@@ -46,7 +45,7 @@ class Traits:
         shared_normalizers: Whether it calls mmdet's ``reduce_mean``.
         collectives: The other functions through which it deals with the ranks.
         histories: Lists that grow at each step.
-        per_batch: Settings that count something in each device's batch.
+        per_batch: Settings that count something in each device's batch. The caller fills it in.
         loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
         per_device: What else it does to each device's batch as a whole, if anything.
     """
@@ -86,7 +85,6 @@ def examine(
     synced = [sync_bn or bool(kind & {_SYNCED, _REVERTED}) for kind in kinds]
     traits.batch_norm, traits.sync_norm = not all(synced), any(synced)
     traits.sync_norm_works = any(_SYNCED in kind for kind in kinds)
-    traits.per_batch = per_batch_settings(model)
     if isinstance(optim_wrapper, OptimWrapperDict) or not isinstance(optim_wrapper, OptimWrapper):
         traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
     if traits.unsplittable:

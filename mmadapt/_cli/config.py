@@ -21,8 +21,9 @@ from mmengine.utils import import_modules_from_strings
 
 from mmadapt._cli.mistakes import did_you_mean, is_disk_full
 from mmadapt._cli.options import OptionsAction
-from mmadapt._cli.paths import expand_path, locate_config, toolbox_folder
+from mmadapt._cli.paths import locate_config, toolbox_folder
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.paths import expand_path
 from mmadapt._engine.patch import Patch
 
 _NEEDED_KEYS = {

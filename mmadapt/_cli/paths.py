@@ -1,27 +1,15 @@
-"""Paths as people type them: ``~``, ``$VAR`` and ``mmdet::...``."""
+"""Finding the files that a command names, also as ``mmdet::...``."""
 
 from __future__ import annotations
 
-import os
-import re
 from pathlib import Path
 
 from mmengine.config.utils import MODULE2PACKAGE
 
 from mmadapt._cli.mistakes import did_you_mean
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.paths import expand_path
 from mmadapt._engine.repairs import package_folder
-
-
-def expand_path(path: str | os.PathLike[str]) -> str:
-    """Expand what a shell leaves alone in quotes, after ``=`` or inside a config."""
-    text = os.fspath(path)
-    if '://' in text or ('$' in text and os.path.exists(text)):
-        return text
-    for name in re.findall(r'\$\{?([A-Za-z_]\w*)', text):
-        if not os.environ.get(name):
-            raise AdaptError(f'The path {text} uses ${name}, which is not set.')
-    return os.path.expanduser(os.path.expandvars(text))
 
 
 def locate(name: str, kind: str, *, inside: str = '') -> Path:

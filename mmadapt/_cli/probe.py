@@ -28,6 +28,7 @@ from mmadapt._core.recipe import with_batch_size
 from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.loader import rebuild_loader, stop_train_workers
 from mmadapt._engine.view import RunnerView
+from mmadapt._video.forecast import forecast
 
 _LOADER_ROUNDS = 6
 _LOADER_SECONDS = 15
@@ -123,6 +124,9 @@ def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
         f'Training will take about {plan_report.format_duration(seconds)}, without validation.',
         f'The bottleneck is the {result["bottleneck"]}. {result["advice"]}',
     ]
+    if cache := forecast(runner):
+        result['frame_cache'] = cache.data
+        lines += cache.lines
     return result, lines
 
 

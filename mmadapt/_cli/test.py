@@ -16,9 +16,10 @@ from mmadapt._cli.launcher import (
     apply_launcher_arguments,
     close_process_group,
 )
-from mmadapt._cli.paths import expand_path, locate
+from mmadapt._cli.paths import locate
 from mmadapt._cli.tta import enable_tta
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.paths import expand_path
 from mmadapt._engine.view import RunnerView
 
 _PICKLES = ('.pkl', '.pickle')

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn, Union
+from typing import Any, NoReturn
 
 from mmadapt._core import rules
 from mmadapt._core.errors import AdaptError
 
-Path = tuple[Union[str, int], ...]
+Path = tuple[str | int, ...]
 # Gives the names of the class that a spec builds and of its bases, nearest first.
 # The first argument is 'scheduler', 'hook' or 'model'.
 Lineage = Callable[[str, Mapping[str, Any]], Sequence[str]]

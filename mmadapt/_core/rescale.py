@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Optional
+from typing import Any
 
 from mmadapt._core import rules as table
 from mmadapt._core.recipe import (
@@ -39,7 +39,7 @@ from mmadapt._core.scaling import Phase, Scaler
 
 _NO_END = 10**9  # mmengine's INF
 # Finds the class that a spec builds. The first argument is a role of Lineage, or 'constructor'.
-FindClass = Callable[[str, Mapping[str, Any]], Optional[ClassFacts]]
+FindClass = Callable[[str, Mapping[str, Any]], ClassFacts | None]
 
 
 @dataclass(frozen=True)

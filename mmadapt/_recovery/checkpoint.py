@@ -12,6 +12,7 @@ from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import Runner
 
 from mmadapt._engine import mid_epoch
+from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.saved_rng import save_generators
@@ -27,6 +28,7 @@ class CheckpointOnStop(Hook):
         ResumeHook.of(runner)
 
     def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
         # A hook of its own, which comes after all others whatever this one's priority is.
         ResumeHook.of(runner)
         if isinstance(runner, Runner) and not RunnerView(runner).hooks(_StopPointHook):

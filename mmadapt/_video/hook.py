@@ -13,8 +13,9 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmadapt._core.sizes import format_bytes, parse_bytes
+from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes, parse_flag
 from mmadapt._engine.datasets import leaf_datasets
+from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.rng import preserve_rng
@@ -26,7 +27,7 @@ from mmadapt._video.loading import prefetch
 from mmadapt._video.loading.collate import SharedMemoryCollate
 from mmadapt._video.loading.epochs import epoch_range, iterations_per_epoch
 from mmadapt._video.namespace import Namespace
-from mmadapt._video.options import parse_folder, parse_format, parse_switch, require_libraries
+from mmadapt._video.options import parse_folder, parse_format, require_libraries
 from mmadapt._video.pipeline.clip_builder import first_line
 from mmadapt._video.pipeline.split import decodes_video
 from mmadapt._video.policy.budget import Budget
@@ -76,7 +77,7 @@ class FrameCacheHook(Hook):
         self.cache_dir = parse_folder(cache_dir)
         self.max_size = parse_bytes(max_size, 'max_size', allow_zero=True)
         self.format, self.quality = parse_format(format, quality)
-        self.match_decord = parse_switch(match_decord, 'match_decord')
+        self.match_decord = not is_unset(match_decord) and parse_flag(match_decord, 'match_decord')
         self._budget: Budget | None = None
         self._caches: dict[str, SampleCache | None] = {}
         self._reporters: dict[str, Reporter] = {}
@@ -102,6 +103,9 @@ class FrameCacheHook(Hook):
         if any(map(decodes_video, leaf_datasets(dataset))):
             require_libraries(format)
         return Namespace(dataset, seed, format, once=for_val, match_stock=self.match_decord)
+
+    def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
 
     def before_train_epoch(self, runner: Runner) -> None:
         # Not in before_train, where AutoBatchSizeHook probes the plain loaders and replaces them.

@@ -8,11 +8,10 @@ import re
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.paths import expand_path
 from mmadapt._core.sizes import is_unset
 from mmadapt._video.pipeline.proxy import ENCODER
 from mmadapt._video.storage.formats import DEFAULT_QUALITY, FORMAT_NAMES, Format
-
-_VARIABLE = re.compile(r'\$\{?([A-Za-z_]\w*)')
 
 
 def parse_folder(value: Any, option: str = 'cache_dir') -> str:
@@ -22,10 +21,7 @@ def parse_folder(value: Any, option: str = 'cache_dir') -> str:
     path = os.fspath(value)
     if '://' in path:
         raise AdaptError(f'{option}={value!r} must be a folder on a mounted file system.')
-    unset = [name for name in _VARIABLE.findall(path) if not os.environ.get(name)]
-    if unset and not os.path.isdir(path):
-        raise AdaptError(f'{option}={value!r} needs ${unset[0]}, which is not set here.')
-    path = os.path.abspath(path if unset else os.path.expanduser(os.path.expandvars(path)))
+    path = os.path.abspath(expand_path(path))
     if os.path.isfile(path):
         raise AdaptError(f'{option}={value!r} is a file, not a folder.')
     return path
@@ -49,13 +45,6 @@ def parse_format(format: Any, quality: Any) -> Format:
             f'Higher is better, and the default is {DEFAULT_QUALITY}.'
         )
     return Format(name, int(number[1]))
-
-
-def parse_switch(value: Any, option: str) -> bool:
-    word = 'false' if is_unset(value) else str(value).strip().lower()
-    if word not in ('true', 'false', '1', '0'):
-        raise AdaptError(f'{option}={value!r} is neither True nor False.')
-    return word in ('true', '1')
 
 
 def require_libraries(format: Format) -> None:

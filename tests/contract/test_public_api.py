@@ -20,7 +20,7 @@ SIGNATURES = {
         '(*, global_batch_size, piece_size, recipe_batch_size=None, remedies=(), loss_weight=1.0, '
         'shared_normalizers=False, per_device_state=True)'
     ),
-    'FrameCacheHook': "(*, cache_dir, max_size, format='raw')",
+    'FrameCacheHook': "(*, cache_dir, max_size, format='raw', quality=None, match_decord=False)",
     'WarmupExponentialLR': (
         '(optimizer, *, step_size, gamma=0.97, warmup=5, start_factor=0.0, staircase=True, '
         f'{STEPPING})'

@@ -13,8 +13,6 @@ from torch import nn
 
 from mmadapt import _torch
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
-
 
 class DeviceStates:
     """Lets a model stand for other ranks, and keeps its own state that of the first.
@@ -109,5 +107,7 @@ class DeviceStates:
 def lists_of(module: nn.Module) -> dict[str, list]:
     state = vars(module)
     return {
-        name: state[name] for name in state.keys() - _TORCH_ATTRIBUTES if type(state[name]) is list
+        name: state[name]
+        for name in state.keys() - _torch.MODULE_INTERNALS
+        if type(state[name]) is list
     }
