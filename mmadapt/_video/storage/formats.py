@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from fractions import Fraction
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ DEFAULT_QUALITY = 90
 JPEG_ROWS = 16
 _MAX_JPEG_ROWS = 32768
 
-Frames = Union[YuvStack, np.ndarray, Sequence[np.ndarray]]
+Frames = YuvStack | np.ndarray | Sequence[np.ndarray]
 
 
 class Format(NamedTuple):
