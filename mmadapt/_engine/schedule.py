@@ -111,7 +111,7 @@ def _follows_metrics(scheduler: Any) -> bool:
 def _start_over(runner: Runner, recipe: Mapping[str, Any], edits: Sequence[Edit]) -> None:
     with preserve_rng():
         fresh = optim.build_optimizers(runner, recipe)
-    edited = {key for edit in edits if edit.path[0] == 'optim_wrapper' for key in edit.path}
+    edited = {str(key) for edit in edits if edit.path[0] == 'optim_wrapper' for key in edit.path}
     for group, new in zip(optim.groups_of(runner.optim_wrapper), optim.groups_of(fresh)):
         scheduled = [key.removeprefix('initial_') for key in group if key.startswith('initial_')]
         for key in scheduled:

@@ -102,7 +102,7 @@ class _StopPointHook(Hook):
         if get_world_size() == 1:
             self._generators = save_generators()
 
-    after_train_iter = before_val = after_val = _note_generators  # type: ignore[assignment]
+    after_train_iter = before_val = after_val = _note_generators
 
     def stop_point(
         self, runner: Runner, loop: str
