@@ -24,7 +24,7 @@ from mmadapt._video.pipeline.source import Source
 from mmadapt._video.pipeline.split import SplitPipeline, stock_name
 from mmadapt._video.pipeline.stand_ins import CropRecorder, FrameRecorder, decode_by_number
 from mmadapt._video.storage.formats import JPEG_ROWS, Clip, Format
-from mmadapt._video.storage.yuv import Picture, YuvStack
+from mmadapt._video.storage.yuv import MIN_ROWS, Picture, YuvStack
 
 # A window ends early rather than have a worker hold more decoded frames than this.
 MAX_HELD_BYTES = 512 * 2**20
@@ -266,7 +266,7 @@ class ClipBuilder:
             copies = self.split.writes_to_frames
             return augment(dict(results, imgs=[one.copy() for one in images] if copies else images))
         results = augment(dict(results, imgs=[CropRecorder(*map(range, images[0].shape))]))
-        rows = JPEG_ROWS if self._for_jpeg else 2
+        rows = JPEG_ROWS if self._for_jpeg else MIN_ROWS
         return dict(results, imgs=YuvStack.of(images, results['imgs'][0].box, rows))
 
     def _is_smaller_unfinished(self, results: dict) -> bool:

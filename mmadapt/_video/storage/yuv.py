@@ -7,12 +7,14 @@ the very pixels that the whole frame would give there. The decoder checks that i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 PLANAR_FORMATS = ('yuv420p', 'yuvj420p')
+# PyAV 17 drops rows from a buffer whose picture's height is not a multiple of this.
+MIN_ROWS = 4
 _FULL_RANGE = 2
 # FFmpeg's vector code takes 16 pixels at a time, and may read a little past the last of them.
 _COLUMNS_PER_STEP = 16
@@ -84,13 +86,18 @@ class Picture(NamedTuple):
 
     def resized(self, height: int, width: int, interpolation: str) -> Picture:
         """Lossy, beside resizing in RGB."""
-        import mmcv
+        import cv2
+        from mmcv.image.geometric import cv2_interp_codes
 
-        sizes = [(width, height), *2 * [(_half(width), _half(height))]]
-        planes = [
-            mmcv.imresize(plane, size, interpolation=interpolation, backend='cv2')
-            for plane, size in zip(self.planes, sizes)
-        ]
+        resize: Any = partial(cv2.resize, interpolation=cv2_interp_codes[interpolation])
+        luma, *chroma = self.planes
+        scale: dict[str, Any] = dict(dsize=(_half(width), _half(height)))
+        if (height % 2 or width % 2) and not (luma.shape[0] % 2 or luma.shape[1] % 2):
+            # The last colour sample hangs half over the edge. Stretching the plane to fit would
+            # shift the colours, so give OpenCV the factors, nudged so that it rounds the size up.
+            fy, fx = np.divide((height, width), luma.shape) + 1e-9
+            scale = dict(dsize=None, fx=fx, fy=fy)
+        planes = [resize(luma, (width, height)), *(resize(plane, **scale) for plane in chroma)]
         return Picture(planes, self.colour)
 
     def rgb(self) -> np.ndarray:
@@ -119,7 +126,9 @@ class YuvStack:
         self.planes = [self.data[:size].reshape(self.shape), *chroma]
 
     @classmethod
-    def of(cls, pictures: Sequence[Picture], box: Box | None = None, rows: int = 2) -> YuvStack:
+    def of(
+        cls, pictures: Sequence[Picture], box: Box | None = None, rows: int = MIN_ROWS
+    ) -> YuvStack:
         """Crop the pictures. Each gets a multiple of ``rows`` rows."""
         box = box or Box(0, 0, *pictures[0].shape)
         inner = Box(box.top % 2, box.left % 2, box.height, box.width)
