@@ -61,13 +61,10 @@ def test_a_rescaled_run_resumes_from_either_of_its_configs(tmp_path, loop, confi
     resumed = toys.Run(cfg, tmp_path / 'resumed', resume=True, load_from=str(checkpoint))
     assert resumed.trace.sizes == whole.trace.sizes[4:]
     assert resumed.trace.lrs == whole.trace.lrs[4:]
-    # The fixture has no random state, so the weights are those of a resume without one today.
-    today = whole.folder / ('epoch_1.pth' if loop == 'epochs' else 'iter_4.pth')
-    stripped = torch.load(today, weights_only=False)
-    del stripped['mmadapt_progress']
-    torch.save(stripped, today)
-    expected = toys.Run(original, tmp_path / 'today', resume=True, load_from=str(today))
-    torch.testing.assert_close(resumed.weights(), expected.weights(), rtol=0, atol=1e-5)
+    # Each version of torch draws its own dropout, so the reference resumes the same file: with no
+    # hook, from the config that was adapted for it.
+    expected = toys.Run(adapted, tmp_path / 'plain', resume=True, load_from=str(checkpoint))
+    torch.testing.assert_close(resumed.weights(), expected.weights(), rtol=0, atol=0)
     assert 'Edited' not in resumed.log
 
 

@@ -18,6 +18,7 @@ from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import adapt
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.fast_resume import skip_trained_batches
+from mmadapt._engine.loader import is_stream
 from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
@@ -99,7 +100,7 @@ class StepPlanHook(Hook):
         resized = adapt.rescale_run(runner, pieces * self._piece_size, 1.0, 1.0, keeps_clock=True)
         spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
         loader = build_loader_of_ranks(runner, spec, run.loader(), pieces, self._piece_size)
-        if not len(loader):
+        if not is_stream(loader) and not len(loader):
             raise AdaptError(
                 f'The data set has no whole batch of {self._global_batch_size} samples, and '
                 "drop_last drops the rest. Turn that off, or use mode='auto'."

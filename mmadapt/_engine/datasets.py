@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from mmadapt._engine.config import class_names
 
 _INNER_NAMES = ('dataset', '_dataset', 'datasets')
-_FILE_KEYS = ('img_path', 'filename', 'frame_dir', 'video_path', 'audio_path', 'lidar_path')
+FILE_KEYS = ('img_path', 'filename', 'frame_dir', 'video_path', 'audio_path', 'lidar_path')
 _STOCK_WRAPPERS = (ConcatDataset, RepeatDataset, ClassBalancedDataset, _SlicedDataset)
 
 
@@ -87,7 +87,7 @@ def describe_sample(dataset: Any, index: Any) -> str:
     with suppress(Exception):  # This is for the message of another error.
         leaf, at = locate_sample(dataset, index)
         info = leaf_datasets(dataset)[leaf].get_data_info(at)
-        return f'sample {index} ({next(info[key] for key in _FILE_KEYS if info.get(key))})'
+        return f'sample {index} ({next(info[key] for key in FILE_KEYS if info.get(key))})'
     return f'sample {index}'
 
 

@@ -92,7 +92,6 @@ class OOMRecoveryHook(CheckpointOnStop):
         self._exact_steps = 0
         self._counted: tuple | None = None
         self._changed_kernels = False
-        self._training = False
 
     def before_run(self, runner: Runner) -> None:
         if len(RunnerView(runner).hooks(OOMRecoveryHook)) > 1:

@@ -8,10 +8,10 @@ from mmengine.structures import BaseDataElement
 
 from mmadapt import _torch
 from mmadapt._core.plan import StepPlan
+from mmadapt._engine.datasets import FILE_KEYS
 from mmadapt._engine.mid_epoch import replay_batch_indices
 from mmadapt._step.micro_batches import sample_lists
 
-_FILE_KEYS = ('img_path', 'filename', 'frame_dir', 'video_path', 'audio_path', 'lidar_path')
 _MOST_FILES = 4
 
 
@@ -34,7 +34,7 @@ def describe_samples(batch: Any, position: int | None, loader: Any, batch_idx: i
 
 def _file_of(sample: Any) -> str | None:
     if isinstance(sample, (BaseDataElement, dict)):
-        for key in _FILE_KEYS:
+        for key in FILE_KEYS:
             if value := sample.get(key):
                 return str(value[0] if isinstance(value, (list, tuple)) else value)
     return None

@@ -77,7 +77,7 @@ def test_mode_none_does_nothing(tmp_path, mode):
 def test_the_record_the_files_and_the_log_tell_the_decision(tmp_path):
     run = Run(with_hook(epoch_recipe(), max_scale=4), tmp_path)
     record = run.record
-    expected = dict(version=1, mode='full', configured_batch_size=4, batch_size=16, scale=4)
+    expected = dict(version=2, mode='full', configured_batch_size=4, batch_size=16, scale=4)
     expected.update(lr_factor=2, memory_limit_bytes=1000 * MIB, limited_by='max_scale')
     assert {key: record[key] for key in expected} == expected
     assert list(record['trials'][-1]) == ['batch_size', 'peak_bytes', 'fits', 'seconds']
@@ -86,7 +86,7 @@ def test_the_record_the_files_and_the_log_tell_the_decision(tmp_path):
     meta = torch.load(tmp_path / 'epoch_3.pth', weights_only=False)['meta']
     assert meta['mmadapt'] == record
     assert 'batch_size=16' in meta['cfg']
-    assert 'batch_size=16' in (tmp_path / f'{run.runner.timestamp}.py').read_text()
+    assert 'batch_size=4' in (tmp_path / f'{run.runner.timestamp}.py').read_text()
     for words in (
         '260 MiB',
         'Batch size 4 -> 16',

@@ -345,9 +345,9 @@ def test_a_stream_trains_in_safe_and_full(tmp_path, name, workers):
     assert_same_run(full, Run(full.adapted_config, tmp_path / 'adapted'))
 
 
-@pytest.mark.parametrize('mode', ['auto', 'exact'])
-def test_a_stream_trains_at_the_recipes_batch(tmp_path, mode):
-    cfg = with_hook(streaming(), mode=mode, base_batch_size=16, max_batch_size=4)
+@pytest.mark.parametrize(('mode', 'name'), [('auto', 'Stream'), ('exact', 'BareStream')])
+def test_a_stream_trains_at_the_recipes_batch(tmp_path, mode, name):
+    cfg = with_hook(streaming(name), mode=mode, base_batch_size=16, max_batch_size=4)
     run = Run(cfg, tmp_path / 'hook')
     assert (run.trace.sizes, run.record['plan']['piece_size']) == ([16] * 32, 4)
     assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))

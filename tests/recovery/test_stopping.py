@@ -49,7 +49,7 @@ def test_a_sample_that_does_not_fit_is_named_and_the_run_resumes(tmp_path, sched
     resumed = train(tmp_path, Toy(), resume=True, **SCHEDULES[schedule]())
     reference = train(tmp_path / 'reference', Toy(), recover=False, **SCHEDULES[schedule]())
     assert largest_difference(resumed, reference) == 0
-    assert resumed.trace.steps == reference.trace.steps[6 if schedule == 'accumulation' else 8 :]
+    assert resumed.trace.steps == reference.trace.steps[8:]
 
 
 def test_without_the_hook_the_epoch_starts_over_on_the_right_schedule(tmp_path):
