@@ -26,9 +26,11 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.origin import RecipeBatch
 from mmadapt._core.recipe import with_batch_size
 from mmadapt._engine.config import buildable_recipe
+from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.loader import rebuild_loader, stop_train_workers
 from mmadapt._engine.view import RunnerView
 from mmadapt._video.forecast import forecast
+from mmadapt._video.pipeline.split import decodes_video
 
 _LOADER_ROUNDS = 6
 _LOADER_SECONDS = 15
@@ -106,7 +108,7 @@ def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
         'loader_samples_per_second': loader_speed,
         'estimated_seconds': seconds,
         'bottleneck': 'loader' if starved else 'device',
-        'advice': _advice(runner, loader, spec, starved),
+        'advice': _advice(runner, loader, starved),
     }
     if decision.recipe:
         lines = [
@@ -144,13 +146,13 @@ def _batches_per_second(loader: DataLoader) -> float:
     return (len(steady) - 1) / (steady[-1] - steady[0])
 
 
-def _advice(runner: Runner, loader: DataLoader, spec: dict[str, Any], starved: bool) -> str:
+def _advice(runner: Runner, loader: DataLoader, starved: bool) -> str:
     if not starved:
         # With no workers, the device waits for each batch however quickly that is made.
         waits = '' if loader.num_workers else ' With num_workers=0 it also waits for every batch.'
         return f'A faster pipeline would not help; mixed precision or more devices would.{waits}'
     remedies = []
-    if 'DecordDecode' in str(spec['dataset']):
+    if any(map(decodes_video, leaf_datasets(loader.dataset))):
         cached = RunnerView(runner).hooks(FrameCacheHook)
         remedies.append(
             'This was measured without the cache: `mmadapt cache fill` makes every read a hit.'

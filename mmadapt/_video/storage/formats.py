@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -55,7 +55,83 @@ class Clip(NamedTuple):
         return len(self.frames) * self.frames[0].size
 
 
-def encode(clip: Clip, codec: Codec, quality: int) -> tuple[list[np.ndarray], dict[str, Any]]:
+Encoded = tuple[list[np.ndarray], dict[str, Any]]
+
+
+class Coder(Protocol):
+    """How one ``Codec`` turns frames into bytes and back."""
+
+    def encode(self, frames: Frames, quality: int) -> Encoded:
+        """The bytes in pieces, and notes for ``decode``."""
+
+    def decode(self, data: np.ndarray, notes: dict[str, Any], stack: YuvStack | None) -> Frames:
+        """``stack`` is there to be filled if the frames were in YUV. Otherwise they are RGB."""
+
+
+class _Plain:
+    def encode(self, frames: Frames, quality: int) -> Encoded:
+        return [frames.data] if isinstance(frames, YuvStack) else list(frames), {}
+
+    def decode(self, data: np.ndarray, notes: dict[str, Any], stack: YuvStack | None) -> Frames:
+        if stack is None:
+            return data.reshape(notes['shape'])
+        stack.data[:] = data
+        return stack
+
+
+class _Lossless:
+    def encode(self, frames: Frames, quality: int) -> Encoded:
+        whole = frames if isinstance(frames, YuvStack) else np.array(frames)
+        return [_compress(whole)], dict(pixels_xxh3=_pixel_hash(whole))
+
+    def decode(self, data: np.ndarray, notes: dict[str, Any], stack: YuvStack | None) -> Frames:
+        tall = _decompress(data, notes['shape'])
+        frames: Any = stack
+        if stack is None:
+            rgb = np.ascontiguousarray(convert(tall, 'rgb24').to_ndarray())
+            frames = rgb.reshape(notes['shape'])
+        else:
+            stack.fill_from(tall)
+        if _pixel_hash(frames) != notes['pixels_xxh3']:
+            raise ValueError('the lossless codec has changed the pixels')
+        return frames
+
+
+class _Jpeg:
+    def encode(self, frames: Frames, quality: int) -> Encoded:
+        import cv2
+
+        if isinstance(frames, YuvStack):
+            images = _grey_images(frames)
+        else:
+            images = [cv2.cvtColor(frame, cv2.COLOR_RGB2BGR) for frame in frames]
+        options = [cv2.IMWRITE_JPEG_QUALITY, quality]
+        jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in images]
+        return jpegs, dict(jpeg_bytes=[jpeg.size for jpeg in jpegs])
+
+    def decode(self, data: np.ndarray, notes: dict[str, Any], stack: YuvStack | None) -> Frames:
+        import cv2
+
+        jpegs = np.split(data, np.cumsum(notes['jpeg_bytes'][:-1], dtype=int))
+        if stack is None:
+            images: list[Any] = [cv2.imdecode(jpeg, cv2.IMREAD_COLOR) for jpeg in jpegs]
+            frames = np.empty((len(images), *images[0].shape), np.uint8)
+            for frame, image in zip(frames, images):
+                cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=frame)
+            return frames
+        for plane, jpeg in zip(_grey_images(stack), jpegs):
+            plane[:] = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
+        return stack
+
+
+_CODERS: dict[Codec, Coder] = {
+    Codec.NONE: _Plain(),
+    Codec.LOSSLESS: _Lossless(),
+    Codec.JPEG: _Jpeg(),
+}
+
+
+def encode(clip: Clip, codec: Codec, quality: int) -> Encoded:
     """A clip's bytes in pieces, and what ``decode`` needs to know besides."""
     frames = clip.frames
     notes: dict[str, Any] = dict(codec=codec.value, fields=clip.fields, unfinished=clip.unfinished)
@@ -63,59 +139,18 @@ def encode(clip: Clip, codec: Codec, quality: int) -> tuple[list[np.ndarray], di
         notes.update(shape=frames.shape, box=frames.box, colour=frames.colour)
     else:
         notes.update(shape=[len(frames), *frames[0].shape])
-
-    if codec is Codec.NONE:
-        return [frames.data] if isinstance(frames, YuvStack) else list(frames), notes
-    if codec is Codec.LOSSLESS:
-        frames = frames if isinstance(frames, YuvStack) else np.array(frames)
-        return [_compress(frames)], dict(notes, pixels_xxh3=_pixel_hash(frames))
-    import cv2
-
-    if isinstance(frames, YuvStack):
-        images = _grey_images(frames)
-    else:
-        images = [cv2.cvtColor(frame, cv2.COLOR_RGB2BGR) for frame in frames]
-    options = [cv2.IMWRITE_JPEG_QUALITY, quality]
-    jpegs = [cv2.imencode('.jpg', image, options)[1].ravel() for image in images]
-    return jpegs, dict(notes, jpeg_bytes=[jpeg.size for jpeg in jpegs])
+    pieces, own_notes = _CODERS[codec].encode(frames, quality)
+    return pieces, {**notes, **own_notes}
 
 
 def decode(data: np.ndarray, notes: dict[str, Any]) -> Clip:
     """The clip, with RGB frames. Raises ValueError if an exact one does not come back exactly."""
-    codec, shape = Codec(notes['codec']), notes['shape']
-    frames: Any = None
+    stack = None
     if 'colour' in notes:
-        frames = YuvStack(shape, Box(*notes['box']), Colour(*notes['colour']))
-    if codec is Codec.LOSSLESS:
-        tall = _decompress(data, shape)
-        if frames:
-            frames.fill_from(tall)
-        else:
-            frames = np.ascontiguousarray(convert(tall, 'rgb24').to_ndarray()).reshape(shape)
-        if _pixel_hash(frames) != notes['pixels_xxh3']:
-            raise ValueError('the lossless codec has changed the pixels')
-    elif codec is Codec.JPEG:
-        frames = _from_jpegs(np.split(data, np.cumsum(notes['jpeg_bytes'][:-1], dtype=int)), frames)
-    elif frames:
-        frames.data[:] = data
-    else:
-        frames = data.reshape(shape)
+        stack = YuvStack(notes['shape'], Box(*notes['box']), Colour(*notes['colour']))
+    frames = _CODERS[Codec(notes['codec'])].decode(data, notes, stack)
     rgb = frames.rgb() if isinstance(frames, YuvStack) else frames
     return Clip(rgb, notes['fields'], notes['unfinished'])
-
-
-def _from_jpegs(jpegs: list[np.ndarray], stack: YuvStack | None) -> YuvStack | np.ndarray:
-    import cv2
-
-    if stack is None:
-        images: list[Any] = [cv2.imdecode(jpeg, cv2.IMREAD_COLOR) for jpeg in jpegs]
-        frames = np.empty((len(images), *images[0].shape), np.uint8)
-        for frame, image in zip(frames, images):
-            cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=frame)
-        return frames
-    for plane, jpeg in zip(_grey_images(stack), jpegs):
-        plane[:] = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
-    return stack
 
 
 def _grey_images(stack: YuvStack) -> list[np.ndarray]:
