@@ -20,6 +20,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine import Config
 from mmengine.registry import DefaultScope
 
@@ -83,7 +84,8 @@ def judge(
     decision = Decision(mode, size, share, 1.0, 1.0, None, 'recipe', devices)
     decision.recipe, decision.plan = asdict(batch), plan
     options = AutoBatchSizeHook(mode=mode)._options
-    planned = planned_recipe(SimpleNamespace(cfg=cfg), Choice(decision, 1, False), options).config
+    runner = SimpleNamespace(cfg=cfg, hooks=[], model=torch.nn.Module())
+    planned = planned_recipe(runner, Choice(decision, 1, False), options).config
 
     if configured_batch_size(planned) * devices != batch.global_batch_size:
         return 'wrong', f'the global batch is {configured_batch_size(planned) * devices}'

@@ -31,6 +31,8 @@ from mmadapt._step.remedies import backup_bytes
 BatchMaker = Callable[[], Any]
 _TIMED_STEPS = 2
 _BATCH_NORM_NEEDS_TWO = 'Expected more than 1 value per channel'
+# What kernels and models raise for a shape that they cannot take. Any other error is a bug.
+_SIZE_ERRORS = (RuntimeError, ValueError, AssertionError)
 # How kernels say that a tensor has more elements than they can index.
 _SIZE_LIMIT = re.compile(
     r'INT_MAX|32.?bit.?index|CUDNN_STATUS_NOT_SUPPORTED|invalid configuration argument'
@@ -65,7 +67,7 @@ class Sandbox:
     """Steps the Runner's own model with a spare optimizer. Use :func:`sandbox_for`.
 
     Attributes:
-        tolerant: Whether any error only ends the steps, as it does for a size that the run has no
+        tolerant: Whether a shape error only ends the steps, as at a size that the run has no
             need of. Otherwise that goes for a lack of memory and for a kernel's size limit.
     """
 
@@ -220,7 +222,8 @@ class Sandbox:
             measurement.error = f'{type(error).__name__}: {error}'
             measurement.needs_two_samples = _BATCH_NORM_NEEDS_TWO in measurement.error
             if not is_out_of_memory(error) and not measurement.needs_two_samples:
-                measurement.too_large = self.tolerant or bool(_SIZE_LIMIT.search(str(error)))
+                tolerated = self.tolerant and isinstance(error, _SIZE_ERRORS)
+                measurement.too_large = tolerated or bool(_SIZE_LIMIT.search(str(error)))
                 if not measurement.too_large or isinstance(error, AdaptError):
                     raise
         measurement.reached_bytes = self._meter.peak_bytes()
