@@ -1,7 +1,8 @@
 """How good ``auto``'s plan is, what finding it costs, and what running in pieces costs.
 
 Each model's allowed plans, and hand-written accumulation in the recipe's pieces, take their
-iterations in turns within one process, so that the machine's drift falls on all alike.
+updates in turns, so that the machine's drift falls on all alike. Each has a process of its own, as
+a real run does: on a CPU, the heap that others leave behind changes a step's time.
 
 Usage: python tools/benchmarks/plans.py [MODEL ...] [--rounds N]
 """
@@ -9,11 +10,13 @@ Usage: python tools/benchmarks/plans.py [MODEL ...] [--rounds N]
 from __future__ import annotations
 
 import argparse
+import importlib
+import itertools
+import multiprocessing
 import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -87,23 +90,38 @@ def prepare(cfg: Config, hooks: list[dict], **wrapper: Any) -> tuple[Runner, flo
     return runner, time.perf_counter() - watch.start
 
 
-def updater(runner: Runner, iterations: int = 1) -> Callable[[], float]:
-    """A function that takes the next update, and gives its seconds without the loading."""
-    batches = endless(runner.train_dataloader)
-
-    def update() -> float:
-        loaded = [next(batches) for _ in range(iterations)]
+def serve(connection: Any, cfg: Config, hooks: list[dict], accumulation: int) -> None:
+    """Send the set-up's seconds and the plan, and then each update's seconds without loading."""
+    runner, seconds = prepare(cfg, hooks, accumulative_counts=accumulation)
+    probes = (hook for hook in runner.hooks if isinstance(hook, AutoBatchSizeHook))
+    connection.send((seconds, next((hook.choice.decision.plan for hook in probes), None)))
+    batches = itertools.chain.from_iterable(itertools.repeat(runner.train_dataloader))
+    while connection.recv():
+        loaded = list(itertools.islice(batches, accumulation))
         start = time.perf_counter()
         for batch in loaded:
             runner.train_loop.run_iter(0, batch)
-        return time.perf_counter() - start
-
-    return update
+        connection.send(time.perf_counter() - start)
 
 
-def endless(loader: Any) -> Any:
-    while True:
-        yield from loader
+class Process:
+    """A run that takes an update when it is told to."""
+
+    def __init__(self, cfg: Config, hooks: list[dict], accumulation: int = 1) -> None:
+        context = multiprocessing.get_context('fork')
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=serve, args=(theirs, cfg, hooks, accumulation))
+        self._process.start()
+        theirs.close()
+        self.setup_seconds, self.plan = self._connection.recv()
+
+    def update(self) -> float:
+        self._connection.send(True)
+        return self._connection.recv()
+
+    def close(self) -> None:
+        self._connection.send(False)
+        self._process.join()
 
 
 def measure(name: str, folder: Path, rounds: int) -> None:
@@ -113,20 +131,25 @@ def measure(name: str, folder: Path, rounds: int) -> None:
     size = cfg.train_dataloader.batch_size
     total = devices * size
     auto = dict(type='mmadapt.AutoBatchSizeHook', mode='auto', base_batch_size=total)
-    runner, probe_seconds = prepare(cfg, [auto])
-    (hook,) = (hook for hook in runner.hooks if isinstance(hook, AutoBatchSizeHook))
-    chosen = hook.choice.decision.plan['piece_size']
+    for part in ('models', 'datasets', 'engine', 'visualization'):  # once, before the forks
+        importlib.import_module(f'{cfg.default_scope}.{part}')
+    importlib.import_module('torch._dynamo')
+    probe = Process(cfg, [auto])
+    probe.close()
+    chosen, probe_seconds = probe.plan['piece_size'], probe.setup_seconds
 
-    updaters = {'by hand': updater(prepare(cfg, [], accumulative_counts=devices)[0], devices)}
+    runs: dict[Any, Process] = {'by hand': Process(cfg, [], devices)}
     for piece in (size * n for n in range(1, devices + 1) if devices % n == 0):
         plan = dict(type='mmadapt.StepPlanHook', global_batch_size=total, piece_size=piece)
-        updaters[piece] = updater(prepare(cfg, [plan, dict(type='mmadapt.OOMRecoveryHook')])[0])
-    turns = [{key: update() for key, update in updaters.items()} for _ in range(rounds + 1)][1:]
+        runs[piece] = Process(cfg, [plan, dict(type='mmadapt.OOMRecoveryHook')])
+    turns = [{key: run.update() for key, run in runs.items()} for _ in range(rounds + 1)][1:]
+    for run in runs.values():
+        run.close()
 
     def ratio(first: Any, second: Any) -> float:
         return statistics.median(turn[first] / turn[second] for turn in turns)
 
-    times = {piece: ratio(piece, 'by hand') for piece in updaters if piece != 'by hand'}
+    times = {piece: ratio(piece, 'by hand') for piece in runs if piece != 'by hand'}
     fastest = min(times, key=times.__getitem__)
     update_seconds = statistics.median(turn[chosen] for turn in turns)
     listed = ', '.join(f'{piece}: {value:.3f}' for piece, value in times.items())
