@@ -1,4 +1,6 @@
+import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -7,6 +9,9 @@ from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 
 import mmadapt.compat  # noqa: F401
+
+# Earlier tests leave process groups as garbage, and a forked worker that collects one aborts.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_runtest_setup(item):
