@@ -6,6 +6,29 @@ BIN = .envs/$(STACK)/bin
 # Packages in ~/.local would shadow the stack's own.
 RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 
+SHELL = bash
+.SHELLFLAGS = -o pipefail -c
+
+# Those that measure time come last, and want a machine with no other work.
+BENCHMARKS = settings peers nodes video-accuracy recipes recipe-batches reproduction memory \
+	accuracy overhead remedies resume video-scale video-speed probe-cost plans
+command.settings = python -u tools/audit_settings.py
+command.peers = python -u tools/benchmarks/peers.py
+command.nodes = python -u tools/benchmarks/video/nodes.py
+command.video-accuracy = python -u tools/benchmarks/video/accuracy.py
+command.recipes = python -u tools/audit_recipes.py
+command.recipe-batches = python -u tools/audit_recipe_batches.py
+command.reproduction = python -u tools/benchmarks/reproduction.py
+command.memory = OMP_NUM_THREADS=1 python -u tools/benchmarks/memory.py
+command.accuracy = python -u tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
+command.overhead = python -u tools/benchmarks/recovery_overhead.py
+command.remedies = python -u tools/benchmarks/remedies.py
+command.resume = python -u tools/benchmarks/resume.py
+command.video-scale = python -u tools/benchmarks/video/scale.py
+command.video-speed = python -u tools/benchmarks/video/speed.py $(if $(CLIPS),--clips "$(CLIPS)")
+command.probe-cost = python -u tools/benchmarks/probe_cost.py
+command.plans = OMP_NUM_THREADS=1 python -u tools/benchmarks/plans.py
+
 .PHONY: demo test test-gpu lint bench env
 
 demo: env
@@ -26,23 +49,13 @@ lint: env
 	$(RUN) mypy
 	$(RUN) lint-imports
 
+# One that fails or misses its target does not hold up the rest.
 bench: env
-	$(RUN) python tools/benchmarks/peers.py
-	$(RUN) python tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
-	$(RUN) OMP_NUM_THREADS=1 python tools/benchmarks/memory.py
-	$(RUN) python tools/benchmarks/probe_cost.py
-	$(RUN) OMP_NUM_THREADS=1 python tools/benchmarks/plans.py
-	$(RUN) python tools/benchmarks/reproduction.py
-	$(RUN) python tools/audit_recipes.py
-	$(RUN) python tools/audit_recipe_batches.py
-	$(RUN) python tools/benchmarks/recovery_overhead.py
-	$(RUN) python tools/benchmarks/resume.py
-	$(RUN) python tools/audit_settings.py
-	$(RUN) python tools/benchmarks/video/speed.py
-	$(RUN) python tools/benchmarks/video/scale.py
-	$(RUN) python tools/benchmarks/video/nodes.py
-	$(RUN) python tools/benchmarks/video/accuracy.py
-	$(RUN) python tools/benchmarks/remedies.py
+	@$(MAKE) --keep-going --jobs 1 --no-print-directory $(BENCHMARKS:%=bench-%)
+
+bench-%: env
+	@mkdir -p work_dirs/benchmarks
+	$(RUN) $(or $(command.$*),$(error Choose from: $(BENCHMARKS))) | tee work_dirs/benchmarks/$*.txt
 
 env:
 	@$(PYTHON) tools/setup_env.py $(STACK)
