@@ -142,7 +142,8 @@ class AutoBatchSizeHook(Hook):
             return
         if len(run.hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
-        adapt.check_runner(runner)
+        mode = earlier.mode if earlier else self._options.mode
+        adapt.check_runner(runner, rescales=mode not in RECIPE_MODES)
         with preserve_rng():
             self._adapt(run, earlier, checkpoint)
 
@@ -174,7 +175,9 @@ class AutoBatchSizeHook(Hook):
                     'the config from which this one was adapted.'
                 )
             run.logger.info('AutoBatchSizeHook leaves the run to the StepPlanHook in its config.')
-            if earlier is not None:
+            if earlier is not None and run.is_scripted:
+                self._publish(runner, earlier, None)
+            elif earlier is not None:
                 rescaled = adapt.rescale_run(runner, configured_batch_size(run.recipe), 1.0, 1.0)
                 ResumeHook.of(runner).review(runner, rescaled, ())
                 self._publish(runner, resume.with_config(earlier, rescaled.config), rescaled)
@@ -211,7 +214,7 @@ class AutoBatchSizeHook(Hook):
                 f'mode={options.mode!r} cannot measure memory on {run.device.type!r} here. It '
                 'supports CUDA, and the CPU under Linux. Elsewhere, give StepPlanHook a plan.'
             )
-        if checkpoint is None:
+        if checkpoint is None and not run.is_scripted:
             adapt.check_optimizers(runner)
         self.choice = choice = choose_plan(run, meter, options, earlier)
         decision = self._completed(run, choice.decision)
@@ -219,15 +222,18 @@ class AutoBatchSizeHook(Hook):
         if earlier is not None:
             decision.rules = earlier.rules
             decision.configured_batch_size = earlier.configured_batch_size
-        rescaled = planned_recipe(runner, choice, options)
-        if checkpoint is not None:
-            if earlier is None:
-                resume.check_plan_continues(decision, rescaled)
-            ResumeHook.of(runner).review(runner, rescaled, earlier.changes if earlier else ())
-        self._apply(runner, decision, rescaled, checkpoint)
+        if run.is_scripted:
+            self._publish(runner, decision, None)
+        else:
+            rescaled = planned_recipe(runner, choice, options)
+            if checkpoint is not None:
+                if earlier is None:
+                    resume.check_plan_continues(decision, rescaled)
+                ResumeHook.of(runner).review(runner, rescaled, earlier.changes if earlier else ())
+            self._apply(runner, decision, rescaled, checkpoint)
         hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
-        hook.install(runner, checkpoint)
+        hook.install(runner, checkpoint, **choice.loader_options)
         plan_report.log_choice(run, choice)
 
     def _resize(self, run: RunnerView) -> None:
@@ -270,15 +276,18 @@ class AutoBatchSizeHook(Hook):
         decision.changes = decision.changes or plain_changes(rescaled.changes)
         self._publish(runner, decision, rescaled)
 
-    def _publish(self, runner: Runner, decision: Decision, rescaled: Rescaled) -> None:
-        config = {**rescaled.config, MARK_KEY: decision.to_mark()}
-        config_text = publish_config(runner, config) + fallback_without_mmadapt(config)
+    def _publish(self, runner: Runner, decision: Decision, rescaled: Rescaled | None) -> None:
+        """Record the decision, and the config that it gives if the run has one."""
+        config_text = None
+        if rescaled is not None:
+            config = {**rescaled.config, MARK_KEY: decision.to_mark()}
+            config_text = publish_config(runner, config) + fallback_without_mmadapt(config)
         self._decision = decision
         if decision.ceiling_bytes and isinstance(meter_for(RunnerView(runner).device), CpuMeter):
             vary = self.choice is None or self.choice.batches_vary
             share = _HEAP_SHARE_OF_VARYING_STEPS if vary else 1
             self._trim_above_bytes = share * decision.ceiling_bytes
-        for warning in rescaled.warnings:
+        for warning in rescaled.warnings if rescaled else ():
             runner.logger.warning(warning)
         if is_main_process():
             _write_files(runner, decision, config_text)
@@ -292,9 +301,10 @@ def _meter_of(run: RunnerView) -> Meter | None:
     return meter if all(all_gather_object(meter is not None)) else None
 
 
-def _write_files(runner: Runner, decision: Decision, config_text: str) -> None:
+def _write_files(runner: Runner, decision: Decision, config_text: str | None) -> None:
     folder = Path(runner.work_dir)
-    (folder / 'adapted_config.py').write_text(config_text, encoding='utf-8')
+    if config_text is not None:
+        (folder / 'adapted_config.py').write_text(config_text, encoding='utf-8')
     (folder / 'auto_batch_size.json').write_text(json.dumps(decision.to_plain(), indent=2) + '\n')
     if decision.trials:
         try:

@@ -9,13 +9,15 @@ from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
+from torch.utils.data import DataLoader
 
 from mmadapt import _torch
 from mmadapt._batch.options import positive_number, whole_number
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
+from mmadapt._core.recipe import loader_batch_size, with_batch_size
 from mmadapt._core.sizes import parse_flag
-from mmadapt._engine import adapt
+from mmadapt._engine import adapt, scripted
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.loader import is_stream
@@ -88,29 +90,38 @@ class StepPlanHook(Hook):
         skip_trained_batches(runner)
         checkpoint, self._checkpoint = self._checkpoint, None
         if self._step is None:
-            adapt.check_runner(runner)
+            adapt.check_runner(runner, rescales=False)
             self.install(runner, checkpoint if RunnerView(runner).is_resumed else None)
 
-    def install(self, runner: Runner, checkpoint: Mapping[str, Any] | None) -> None:
-        """Give the run its loader. ``checkpoint`` is the state that it resumes from, if any."""
+    def install(
+        self, runner: Runner, checkpoint: Mapping[str, Any] | None, **loader_options: Any
+    ) -> None:
+        """Give the run its loader.
+
+        Args:
+            runner: A Runner at ``before_train``.
+            checkpoint: The state that it resumes from, if any.
+            loader_options: What to change in a loader that no config describes.
+        """
         run = RunnerView(runner)
         if len(run.hooks(StepPlanHook)) > 1:
             raise AdaptError('StepPlanHook is in the config twice. Keep one.')
         pieces = self._count_pieces(run)
-        resized = adapt.rescale_run(runner, pieces * self._piece_size, 1.0, 1.0, keeps_clock=True)
-        spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
-        loader = build_loader_of_ranks(runner, spec, run.loader(), pieces, self._piece_size)
-        if not is_stream(loader) and not len(loader):
-            raise AdaptError(
-                f'The data set has no whole batch of {self._global_batch_size} samples, and '
-                "drop_last drops the rest. Turn that off, or use mode='auto'."
-            )
-        collate = None
-        if pieces > 1:
-            # The recipe's own devices never get a lone sample that ours do not.
-            fewest = 2 if 1 < self._piece_size < self._recipe_batch_size else 1
-            loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
-        adapt.adapt_runner(runner, resized, checkpoint, loader)
+        size, collate = pieces * self._piece_size, None
+        if run.is_scripted:
+            spec = run.recipe['train_dataloader']
+            if is_resized := loader_batch_size(spec) != size:
+                has_schedule = bool(checkpoint and checkpoint['has_optimizer'])
+                scripted.check_new_batch(runner, size, self._piece_size, has_schedule)
+            if is_resized or pieces > 1 or loader_options:
+                spec = with_batch_size({**spec, **loader_options}, size)
+                loader, collate = self._build_loader(run, spec, pieces)
+                adapt.replace_loader(runner, loader, spec)
+        else:
+            resized = adapt.rescale_run(runner, size, 1.0, 1.0, keeps_clock=True)
+            spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
+            loader, collate = self._build_loader(run, spec, pieces)
+            adapt.adapt_runner(runner, resized, checkpoint, loader)
         if checkpoint is not None:
             self._check_resumed(run, checkpoint)
         self._states = DeviceStates(run.bare_model, self._per_device_state)
@@ -122,6 +133,24 @@ class StepPlanHook(Hook):
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
         )
+
+    def _build_loader(
+        self, run: RunnerView, spec: Mapping[str, Any], pieces: int
+    ) -> tuple[DataLoader, PieceCollate | None]:
+        loader = build_loader_of_ranks(run.runner, spec, run.loader(), pieces, self._piece_size)
+        if not is_stream(loader) and not len(loader):
+            raise AdaptError(
+                f'The data set has no whole batch of {self._global_batch_size} samples, and '
+                "drop_last drops the rest. Turn that off, or use mode='auto'."
+            )
+        if pieces == 1:
+            return loader, None
+        # The recipe's own devices never get a lone sample that ours do not. A script's sampler
+        # does not pad the last batch for them.
+        avoids_lone_samples = self._piece_size < self._recipe_batch_size or 'sampler' not in spec
+        fewest = min(2, self._piece_size) if avoids_lone_samples else 1
+        loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
+        return loader, collate
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         assert self._step is not None

@@ -81,7 +81,11 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
     decision, logger = choice.decision, run.logger
     assert decision.plan is not None
     logger.info(describe_plan(choice))
-    report.log_changes(run, decision)
+    if run.is_scripted:
+        options = ', '.join(f'{name}={value!r}' for name, value in decision.plan.items())
+        logger.info(f'To repeat this run with no probe, use StepPlanHook({options}).')
+    else:
+        report.log_changes(run, decision)
     logger.info(f'The steps will take about {format_duration(training_seconds(run, choice))}.')
     if decision.limited_by != 'recipe':
         lengths = 'stay' if decision.limited_by == 'updates' else 'follow'

@@ -16,7 +16,7 @@ from mmadapt._batch.traits import Traits
 from mmadapt._batch.trials import Trials, trials_for
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import Target, choose_target
-from mmadapt._core.origin import RecipeBatch, find_recipe_batch
+from mmadapt._core.origin import RecipeBatch, find_recipe_batch, find_script_batch
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.scaling import lr_factor
@@ -99,8 +99,11 @@ def choose_plan(
 
 
 def _new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
-    batch = recipe_batch_of(run, options.base_batch_size, required=True)
-    if options.mode == 'exact':
+    if run.is_scripted:  # Nothing can be rescaled, so the batch is kept whatever it is.
+        batch = find_script_batch(run.recipe, get_world_size(), options.base_batch_size)
+    else:
+        batch = recipe_batch_of(run, options.base_batch_size, required=True)
+    if options.mode == 'exact' or run.is_scripted:
         return batch, Target(batch.devices, batch.batch_size)
     samples = None
     if not run.counts_iterations and not run.recipe['train_dataloader'].get('num_batch_per_epoch'):

@@ -6,7 +6,7 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -71,7 +71,10 @@ class Sandbox:
             need of. Otherwise that goes for a lack of memory and for a kernel's size limit.
     """
 
-    def __init__(self, run: RunnerView, meter: Meter, snapshot: Snapshot) -> None:
+    def __init__(
+        self, run: RunnerView, meter: Meter, snapshot: Snapshot, stand_ins: Mapping[Any, Any]
+    ) -> None:
+        self._stand_ins = stand_ins
         self._runner, self._meter, self._snapshot = run.runner, meter, snapshot
         self._model, self._device = run.bare_model, run.device
         self._optim_wrapper: Any = None
@@ -189,7 +192,10 @@ class Sandbox:
         return self._measure(steps, limit_bytes, training=False)
 
     def _spare_optimizers(self) -> Any:
-        wrapper = optim.build_optimizers(self._runner, buildable_recipe(self._runner.cfg))
+        if RunnerView(self._runner).is_scripted:
+            wrapper = optim.copy_optimizers(self._runner.optim_wrapper, self._stand_ins)
+        else:
+            wrapper = optim.build_optimizers(self._runner, buildable_recipe(self._runner.cfg))
         optim.make_harmless(wrapper)
         optim.share_state(self._runner.optim_wrapper, wrapper)
         return wrapper
@@ -249,9 +255,9 @@ def sandbox_for(run: RunnerView, meter: Meter) -> Iterator[Sandbox]:
             # The key of cuDNN's cached plans has this flag and not that one. Under the run's own
             # key, the run would find the probe's untuned plans and never autotune.
             stack.enter_context(Patch(cudnn, 'deterministic', not cudnn.deterministic))
-        model = run.bare_model
+        model, stand_ins = run.bare_model, {}
         if run.is_wrapped:
-            stack.enter_context(stand_in_parameters(model, model.parameters()))
+            stand_ins = stack.enter_context(stand_in_parameters(model, model.parameters()))
         snapshot = stack.enter_context(
             snapshot_of(
                 model=model,
@@ -261,6 +267,6 @@ def sandbox_for(run: RunnerView, meter: Meter) -> Iterator[Sandbox]:
                 logger=run.logger,
             )
         )
-        sandbox = Sandbox(run, meter, snapshot)
+        sandbox = Sandbox(run, meter, snapshot, stand_ins)
         stack.callback(sandbox.close)
         yield sandbox

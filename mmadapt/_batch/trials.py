@@ -26,7 +26,6 @@ from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
 from mmadapt._core.search import Trial
 from mmadapt._engine.built_objects import per_batch_settings
-from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.loader import final_prefetch_factor, index_sampler, rebuild_loader
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
@@ -46,7 +45,7 @@ class Trials:
     ) -> None:
         self._run, self._meter, self._options = run, meter, options
         self._sandbox, self._samples = sandbox, samples
-        self._recipe = buildable_recipe(run.runner.cfg)
+        self._recipe = run.buildable_recipe
         self._configured = configured_batch_size(self._recipe)
         self.measurements: dict[int, list[Measurement]] = {}
         self.history: list[Trial] = []

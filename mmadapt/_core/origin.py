@@ -169,6 +169,19 @@ def find_recipe_batch(
     return RecipeBatch(world_size, now.batch_size or 1, now.accumulation, note=note)
 
 
+def find_script_batch(
+    config: Mapping[str, Any], world_size: int, base_batch_size: int | None
+) -> RecipeBatch:
+    """The same for a script. Its accumulation stays, since its schedule is built for it."""
+    now = Settings.of(config)
+    found = RecipeBatch(world_size, now.batch_size or 1, now.accumulation)
+    if base_batch_size is not None:
+        return _from_option(base_batch_size, found, now, ())
+    if now.base_batch_size is not None:
+        return replace(_from_option(now.base_batch_size, found, now, ()), source=DECLARED)
+    return found
+
+
 def _clues(top: tuple[ConfigFile, ...]) -> Iterator[_Clue]:
     """Nearest first. Within one file, the more credible one first."""
     chains = [top]

@@ -16,6 +16,7 @@ Path = tuple[str | int, ...]
 Lineage = Callable[[str, Mapping[str, Any]], Sequence[str]]
 
 HOOK_NAME = 'AutoBatchSizeHook'
+FROM_CONFIG = 'Build the Runner with Runner.from_cfg'
 
 
 def type_name(spec: Mapping[str, Any]) -> str:
@@ -35,8 +36,8 @@ def check_supported(config: Mapping[str, Any]) -> None:
     for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
         if not isinstance(config.get(key), Mapping):
             refuse(
-                f'the config has no dict under {key!r}. Build the Runner with Runner.from_cfg, '
-                'from a config that describes the loader, the loop and the optimizer'
+                f'the config has no dict under {key!r}. {FROM_CONFIG}, from a config that '
+                "describes the loader, the loop and the optimizer; or use mode='auto'"
             )
     if unknown := sorted(set(config['train_cfg']) - rules.LOOP_ARGUMENTS):
         refuse(f'train_cfg has arguments that may depend on the batch size: {", ".join(unknown)}')

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from mmadapt._core.recipe import (
+    FROM_CONFIG,
     check_supported,
     configured_batch_size,
     counts_iterations,
@@ -35,15 +36,18 @@ from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.schedule import adapt_schedule
 from mmadapt._engine.view import RunnerView
 
-_FROM_CONFIG = 'Build the Runner with Runner.from_cfg'
 
+def check_runner(runner: Runner, *, rescales: bool) -> None:
+    """Raise an AdaptError unless the Runner can be probed, and is what its config says.
 
-def check_runner(runner: Runner) -> None:
-    """Raise an AdaptError unless the Runner is what its config says, and can be rebuilt from it."""
+    Only a run that ``rescales`` has need of a config.
+    """
     if not isinstance(runner, Runner):
         refuse(f'{type(runner).__name__} builds its optimizer and schedulers in its own way')
     recipe = read_recipe(runner.cfg)
-    check_supported(recipe)
+    has_config = rescales or not RunnerView(runner).is_scripted
+    if has_config:
+        check_supported(recipe)
     loop = runner.train_loop
     if not isinstance(loop, (EpochBasedTrainLoop, IterBasedTrainLoop)):
         refuse(f'{type(loop).__name__} is neither an epoch-based nor an iteration-based loop')
@@ -57,8 +61,14 @@ def check_runner(runner: Runner) -> None:
     for wrapper in optim.wrappers_of(runner.optim_wrapper):
         if 'ApexOptimWrapper' in class_names(type(wrapper)):
             refuse('ApexOptimWrapper converts the model in its first step. Use AmpOptimWrapper')
+    if has_config:
+        _check_config(runner, recipe)
+    elif len(RunnerView(runner).train_loaders) > 1:
+        refuse(f'its loop has several loaders. {FROM_CONFIG}')
 
-    loader = runner._train_dataloader
+
+def _check_config(runner: Runner, recipe: Mapping[str, Any]) -> None:
+    loop, loader = runner.train_loop, runner._train_dataloader
     length = 'max_iters' if counts_iterations(recipe) else 'max_epochs'
     schedulers = runner.param_schedulers
     for part, matches in (
@@ -74,7 +84,7 @@ def check_runner(runner: Runner) -> None:
         ),
     ):
         if not matches:
-            refuse(f"the Runner's {part} is not the one in its config. {_FROM_CONFIG}")
+            refuse(f"the Runner's {part} is not the one in its config. {FROM_CONFIG}")
 
 
 def check_optimizers(runner: Runner) -> None:
@@ -82,7 +92,7 @@ def check_optimizers(runner: Runner) -> None:
     with preserve_rng():
         configured = optim.build_optimizers(runner, buildable_recipe(runner.cfg))
     if not optim.starts_from(runner.optim_wrapper, configured):
-        refuse(f"the optimizer's learning rates are not those in the config. {_FROM_CONFIG}")
+        refuse(f"the optimizer's learning rates are not those in the config. {FROM_CONFIG}")
 
 
 def rescale_run(
@@ -162,13 +172,9 @@ def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | 
     loaders = [rebuild_loader(runner, spec, old) for spec, old in zip(specs, olds)]
     if loader is not None:
         loaders[0] = loader
-    _raise_open_file_limit()
-    install_train_loader(runner, loaders[0])
     if hasattr(loop, 'multi_loaders'):
         loop.multi_loaders = loaders
-    runner._train_dataloader = recipe['train_dataloader']
     runner.auto_scale_lr = recipe['auto_scale_lr']
-
     if counts_iterations(recipe):
         settings = recipe['train_cfg']
         loop._max_iters = int(settings['max_iters'])
@@ -177,8 +183,17 @@ def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | 
         loop.dynamic_milestones, loop.dynamic_intervals = calc_dynamic_intervals(
             loop.val_interval, settings.get('dynamic_intervals')
         )
-    else:
-        loop._max_iters = loop.max_epochs * len(loaders[0])
+    replace_loader(runner, loaders[0], recipe['train_dataloader'])
+
+
+def replace_loader(runner: Runner, loader: DataLoader, spec: Mapping[str, Any]) -> None:
+    """Train on the loader that was built from ``spec``, and count the run's iterations again."""
+    loop = runner.train_loop
+    _raise_open_file_limit()
+    install_train_loader(runner, loader)
+    runner._train_dataloader = spec if 'sampler' in spec else loader
+    if not RunnerView(runner).counts_iterations:
+        loop._max_iters = loop.max_epochs * len(loader)
     runner.message_hub.update_info('max_iters', loop.max_iters)
     runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
 

@@ -8,10 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.runner import Runner
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from mmadapt import _torch
+from mmadapt._core.errors import AdaptError
 from mmadapt._engine.config import class_names
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
@@ -77,6 +79,8 @@ def index_sampler(loader: DataLoader) -> Any:
 
 def rebuild_loader(runner: Runner, spec: Mapping[str, Any], old: DataLoader) -> DataLoader:
     """Build the loader that ``spec`` describes, over the data set that ``old`` already has."""
+    if 'sampler' not in spec:  # A script has built it.
+        return _copy_loader(old, spec)
     dataset = old.dataset
     if spec.get('num_batch_per_epoch') is not None:
         dataset = dataset._dataset  # type: ignore[attr-defined]
@@ -87,6 +91,29 @@ def rebuild_loader(runner: Runner, spec: Mapping[str, Any], old: DataLoader) -> 
         spec['sampler'] = {**spec['sampler'], 'seed': seed}
     with preserve_rng():
         return runner.build_dataloader(spec, seed=runner.seed)
+
+
+def _copy_loader(old: DataLoader, options: Mapping[str, Any]) -> DataLoader:
+    """A loader like ``old``, with some of its constructor's arguments replaced."""
+    batches: Any = copy.copy(old.batch_sampler)
+    if type(batches) is not BatchSampler and batches.batch_size != options['batch_size']:
+        raise AdaptError(
+            f'{type(batches).__name__} is a built object, so it cannot be given a batch size of '
+            f'{options["batch_size"]}. Build it with that size, or give the Runner a dict for it.'
+        )
+    batches.batch_size = options['batch_size']
+    loader = copy.copy(old)
+    # A DataLoader refuses these once it is built, and a copy must not own its workers.
+    vars(loader).update(options, batch_sampler=batches, _iterator=None)
+    vars(loader).update(batch_size=old.batch_size and batches.batch_size)
+    # Any other sampler stays shared, since a hook of the script's may hold it.
+    if type(sampler := index_sampler(old)) in (DefaultSampler, InfiniteSampler):
+        batches.sampler = own = copy.copy(sampler)
+        if isinstance(own, InfiniteSampler):
+            own.indices = own._indices_of_rank()
+        if old.sampler is sampler:
+            vars(loader).update(sampler=own)
+    return loader
 
 
 class _Uncopied:

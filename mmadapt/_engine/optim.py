@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 
-from mmadapt._core.recipe import copy_tree
+from mmadapt._core.recipe import FROM_CONFIG, copy_tree, refuse
 from mmadapt._engine.patch import Patch
 
 
@@ -61,6 +64,33 @@ def build_optimizers(runner: Runner, recipe: Mapping[str, Any]) -> Any:
         optim_wrapper = runner.build_optim_wrapper(copy_tree(recipe['optim_wrapper']))
         runner.scale_lr(optim_wrapper, recipe.get('auto_scale_lr'))
     return optim_wrapper
+
+
+def copy_optimizers(optim_wrapper: Any, stand_ins: Mapping[Any, Any]) -> Any:
+    """A wrapper like this one with no state, over the same parameters or their ``stand_ins``."""
+    wrappers = wrappers_of(optim_wrapper)
+    optimizers = [wrapper.optimizer for wrapper in wrappers]
+    shared = [getattr(wrapper, 'message_hub', None) for wrapper in wrappers]
+    shared += [p for each in optimizers for group in each.param_groups for p in group['params']]
+    copies = {id(each): each for each in shared} | {id(p): twin for p, twin in stand_ins.items()}
+    copies |= {id(each.state): defaultdict(dict) for each in optimizers}
+    for part in (*optimizers, *wrappers, optim_wrapper):
+        # An optimizer's own deepcopy would leave out the attributes that a subclass adds.
+        if id(part) not in copies:
+            copies[id(part)] = _copy_without_patches(part, copies)
+    return copies[id(optim_wrapper)]
+
+
+def _copy_without_patches(part: Any, copies: dict[int, Any]) -> Any:
+    """A scheduler puts a ``step`` on the instance that counts, and then steps the original."""
+    kind = type(part)
+    own = {k: v for k, v in vars(part).items() if not inspect.isfunction(getattr(kind, k, None))}
+    twin = object.__new__(kind)
+    try:
+        vars(twin).update(copy.deepcopy(own, copies))
+    except TypeError as error:
+        refuse(f'{kind.__name__} cannot be copied ({error}). {FROM_CONFIG}')
+    return twin
 
 
 def starts_from(optim_wrapper: Any, fresh: Any, factor: float = 1.0) -> bool:

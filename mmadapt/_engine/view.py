@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmadapt._core.recipe import loader_batch_size
-from mmadapt._engine.config import read_recipe
+from mmadapt._engine.config import buildable_recipe, read_recipe
 from mmadapt._engine.optim import accumulation_of, wrappers_of
+from mmadapt._engine.scripted import describe, is_scripted
 
 HookT = TypeVar('HookT')
 
@@ -33,7 +34,17 @@ class RunnerView:
     @property
     def recipe(self) -> dict[str, Any]:
         """A copy of the config, as plain values."""
-        return read_recipe(self.runner.cfg)
+        return describe(self.runner) if self.is_scripted else read_recipe(self.runner.cfg)
+
+    @property
+    def buildable_recipe(self) -> dict[str, Any]:
+        """The parts of ``recipe`` from which loaders are built."""
+        return describe(self.runner) if self.is_scripted else buildable_recipe(self.runner.cfg)
+
+    @property
+    def is_scripted(self) -> bool:
+        """Whether a script has built the Runner from objects, and not from a config."""
+        return is_scripted(self.runner)
 
     @property
     def counts_iterations(self) -> bool:
@@ -85,7 +96,10 @@ class RunnerView:
     @property
     def global_batch_size(self) -> int:
         """The samples in one update, over all ranks."""
-        size = loader_batch_size(self.runner._train_dataloader)
+        spec = (
+            self.recipe['train_dataloader'] if self.is_scripted else self.runner._train_dataloader
+        )
+        size = loader_batch_size(spec)
         return size * get_world_size() * self.accumulation
 
     def hooks(self, kind: type[HookT]) -> list[HookT]:

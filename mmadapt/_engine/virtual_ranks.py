@@ -40,6 +40,8 @@ def build_loader_of_ranks(
             each = math.ceil(len(sampler.dataset) / (ranks * world_size))
             sampler.num_samples, sampler.total_size = each * ranks, each * ranks * world_size
         return loader
+    if 'sampler' not in spec:  # A built sampler is one rank's, so its batches are dealt out.
+        return loader
 
     def build_parts() -> list[DataLoader]:
         parts = []
