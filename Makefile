@@ -6,6 +6,12 @@ BIN = .envs/$(STACK)/bin
 # Packages in ~/.local would shadow the stack's own.
 RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
 
+# What a new torch or mmengine breaks first: contracts, ranks, resuming and the cache.
+tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine \
+	tests/batch/test_resume.py tests/batch/test_resumed_runs.py tests/batch/test_scripted.py \
+	tests/integration/test_ranks.py tests/recovery/test_ranks.py tests/recovery/test_replay.py \
+	tests/video
+
 SHELL = bash
 .SHELLFLAGS = -o pipefail -c
 
@@ -36,7 +42,8 @@ demo: env
 	@$(RUN) python tools/demo.py $(MODE)
 
 test: env
-	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' $(PYTEST_ARGS)
+	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' -rfEs \
+		$(tests.$(STACK)) $(PYTEST_ARGS)
 
 test-gpu: env
 	$(RUN) python tools/gpu_report.py $(PYTEST_ARGS)

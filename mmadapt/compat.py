@@ -59,6 +59,17 @@ def _find_packages_without_pkg_resources() -> bool:
     return True
 
 
+def _find_forks() -> bool:
+    """mmengine resolves ``mmseg::...`` by the name ``mmsegmentation``, which OneDL's fork lacks.
+
+    Can go when mmengine looks for the module.
+    """
+    if not engine.has_renamed_toolbox():
+        return False
+    engine.replace_package_lookup()
+    return True
+
+
 def _allow_checkpoint_contents() -> bool:
     """From torch 2.6, ``torch.load`` refuses the logged history in every mmengine checkpoint.
 
@@ -67,9 +78,11 @@ def _allow_checkpoint_contents() -> bool:
     """
     if torch.__version__ < '2.6.0.dev0':  # torch's version string compares as a version
         return False
-    allowed: list[Any] = [HistoryBuffer, ConfigDict, np.ndarray, np.dtype]
+    classes: list[type] = [HistoryBuffer, ConfigDict, np.ndarray, np.dtype]
     # Numbers, booleans and text: every dtype but those that hold Python objects.
-    allowed += [type(np.dtype(code)) for code in '?bhilqBHILQefdFDSU']
+    classes += [type(np.dtype(code)) for code in '?bhilqBHILQefdFDSU']
+    # As pairs, since OneDL's mmengine takes the bare classes off the list after each of its loads.
+    allowed: list[Any] = [(each, f'{each.__module__}.{each.__qualname__}') for each in classes]
     for constructor in (np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]):
         # NumPy 1 and NumPy 2 write different module names.
         for module in ('numpy.core.multiarray', 'numpy._core.multiarray'):
@@ -144,6 +157,7 @@ _REPAIRS: dict[str, Callable[[], bool]] = {
     'the toolboxes import with an mmcv above their bound': _accept_mmcv,
     'mmaction.models imports without its missing DRN files': _stand_in_for_drn,
     'mmdet::... paths resolve without pkg_resources': _find_packages_without_pkg_resources,
+    'mmseg::... paths resolve in a fork of another name': _find_forks,
     "mmengine's checkpoints pass torch's safe loading": _allow_checkpoint_contents,
     'np.Inf, np.trapz and np.in1d exist on NumPy 2': _restore_numpy_names,
     "mmaction's ColorJitter shifts hues on NumPy 2": _repair_color_jitter,

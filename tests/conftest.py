@@ -9,6 +9,7 @@ from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 
 import mmadapt.compat  # noqa: F401
+from tests.stack import HAS_OPS
 
 # Earlier tests leave process groups as garbage, and a forked worker that collects one aborts.
 os.register_at_fork(after_in_child=gc.freeze)
@@ -17,6 +18,8 @@ os.register_at_fork(after_in_child=gc.freeze)
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not torch.cuda.is_available():
         pytest.skip('needs a CUDA device')
+    if item.get_closest_marker('ops') and not HAS_OPS:
+        pytest.skip("needs mmcv's compiled ops")
 
 
 def isolate_mmengine_globals():

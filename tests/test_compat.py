@@ -16,13 +16,10 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from mmadapt import compat
 from mmadapt._engine import import_repairs
 from tests.cli import toy
+from tests.stack import IS_ONEDL, needs
 
 safe_loading = pytest.mark.skipif(torch.__version__ < '2.6', reason='torch.load allows anything')
-
-
-def needs(*packages):
-    missing = [name for name in packages if importlib.util.find_spec(name) is None]
-    return pytest.mark.skipif(bool(missing), reason=f'needs {missing}')
+openmmlab = pytest.mark.skipif(IS_ONEDL, reason='the forks have bounds of their own')
 
 
 def reload_checkpoint(content, path):
@@ -31,7 +28,11 @@ def reload_checkpoint(content, path):
 
 
 @pytest.mark.parametrize(
-    'name', [pytest.param(name, marks=needs(name)) for name in ('mmdet', 'mmseg', 'mmaction')]
+    'name',
+    [
+        *(pytest.param(name, marks=[needs(name), openmmlab]) for name in ('mmdet', 'mmseg')),
+        pytest.param('mmaction', marks=needs('mmaction')),
+    ],
 )
 def test_a_toolbox_imports_and_mmcv_keeps_its_version(name):
     toolbox = importlib.import_module(name)
@@ -41,6 +42,7 @@ def test_a_toolbox_imports_and_mmcv_keeps_its_version(name):
     assert toolbox.mmcv_version == toolbox.digit_version(version)
 
 
+@openmmlab
 @needs('mmdet')
 @pytest.mark.parametrize('version', ['1.7.2', '2.3.0'])
 def test_an_mmcv_that_nobody_has_tried_is_still_refused(monkeypatch, version):
@@ -55,7 +57,7 @@ def stand_in_mmyolo(tmp_path, monkeypatch):
     """Imports a stand-in for mmyolo, which has nothing but a check of mmcv's version."""
     monkeypatch.setattr(import_repairs._FINDER, 'loaders', {})
     monkeypatch.setattr(sys, 'meta_path', list(sys.meta_path))
-    monkeypatch.delitem(sys.modules, 'mmyolo', raising=False)
+    imported = sys.modules.pop('mmyolo', None)
     (tmp_path / 'mmyolo').mkdir()
 
     def load(bound):
@@ -71,8 +73,11 @@ def stand_in_mmyolo(tmp_path, monkeypatch):
 
     yield load
     sys.modules.pop('mmyolo', None)
+    if imported:
+        sys.modules['mmyolo'] = imported
 
 
+@openmmlab
 @needs('mmcv')
 def test_the_bound_of_mmyolo_is_lifted(stand_in_mmyolo):
     toolbox = stand_in_mmyolo('2.1.0')
@@ -81,6 +86,7 @@ def test_the_bound_of_mmyolo_is_lifted(stand_in_mmyolo):
     assert toolbox.mmcv_version == toolbox.digit_version(version)
 
 
+@openmmlab
 @needs('mmcv')
 def test_a_release_with_another_bound_is_still_refused(stand_in_mmyolo):
     with pytest.raises(AssertionError, match=r'MMCV==2\.\d\.0$'):
@@ -165,8 +171,10 @@ def test_a_checkpoint_written_under_numpy_1_loads(tmp_path):
     ids=['function', 'object array', 'another method'],
 )
 def test_safe_loading_stays_on(tmp_path, content):
+    torch.save(dict(content=content), tmp_path / 'a.pth')
+    load = torch.load if IS_ONEDL else CheckpointLoader.load_checkpoint  # The fork's falls back.
     with pytest.raises((pickle.UnpicklingError, RuntimeError), match=r'Weights only|Safe loading'):
-        reload_checkpoint(dict(content=content), tmp_path / 'a.pth')
+        load(str(tmp_path / 'a.pth'))
 
 
 @needs('mmaction')
@@ -196,9 +204,10 @@ def test_each_repair_applies_only_where_its_fault_is():
     import mmcv
 
     faults = {
-        'above their bound': mmcv.__version__.startswith('2.2.0')
+        'above their bound': mmcv.__version__.startswith(('2.2.0', '2.3.6'))
         or importlib.util.find_spec('mmyolo') is not None,
-        'pkg_resources': importlib.util.find_spec('pkg_resources') is None,
+        'pkg_resources': importlib.util.find_spec('pkg_resources') is None and not IS_ONEDL,
+        'a fork': IS_ONEDL,
         'safe loading': torch.__version__ >= '2.6',
         'NumPy 2': np.__version__.startswith('2.'),
         'ColorJitter': np.__version__.startswith('2.'),

@@ -1,10 +1,10 @@
-"""Install one of the two OpenMMLab stacks into .envs/, with no conda and no compiler.
+"""Install one of the OpenMMLab stacks into .envs/, with no conda and no compiler.
 
 PyPI has mmcv's compiled ops only as source, so py-rattler takes Python, torch and mmcv from
 conda-forge, and pip adds the rest. Every step leaves a stamp of its inputs when it succeeds: an
 interrupted or outdated step runs again on the next call, and a finished one is skipped.
 
-Usage: python3 tools/setup_env.py {modern,classic}
+Usage: python3 tools/setup_env.py {modern,classic,latest}
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def pip_install(python: Path | str, *arguments: Path | str) -> None:
 
 
 def install_conda_packages(spec_file: Path, prefix: Path) -> None:
-    print(f'Installing Python, torch and mmcv into {prefix}', flush=True)
+    print(f"Installing conda-forge's packages into {prefix}", flush=True)
     solver = prefix.with_name(f'{prefix.name}-solver')
     for folder in (prefix, solver):
         shutil.rmtree(folder, ignore_errors=True)
@@ -71,10 +71,10 @@ async def solve_and_install(spec_file: Path, prefix: Path) -> None:
 
 
 def install_pypi_packages(stack: str, prefix: Path) -> None:
-    print(f'Installing the toolboxes into {prefix}', flush=True)
+    print(f"Installing PyPI's packages into {prefix}", flush=True)
     python = prefix / 'bin' / 'python'
     pip_install(python, '--only-binary', ':all:', '-r', STACKS / f'{stack}.txt')
-    pip_install(python, '--no-deps', '-r', STACKS / 'toolboxes.txt')
+    pip_install(python, '--no-deps', '-r', STACKS / f'{stack}.toolboxes.txt')
     pip_install(python, '--no-deps', '--editable', ROOT)
     # `mim train mmadapt` looks for the package in site-packages, where an editable one is not.
     link = next(prefix.glob('lib/python3*/site-packages')) / 'mmadapt'
@@ -98,7 +98,7 @@ def main() -> None:
         asyncio.run(solve_and_install(Path(sys.argv[2]), Path(sys.argv[3])))
         os._exit(0)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('stack', choices=['modern', 'classic'])
+    parser.add_argument('stack', choices=['modern', 'classic', 'latest'])
     args = parser.parse_args()
     prefix = ROOT / '.envs' / args.stack
     prefix.parent.mkdir(parents=True, exist_ok=True)

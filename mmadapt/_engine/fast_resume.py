@@ -33,10 +33,16 @@ def skip_trained_batches(runner: Runner) -> None:
     if not advances_on_resume(type(loop)):
         return
     _restore_sampler_seed(runner)
-    if os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0'):
-        return
     stock = type(cycle)
-    mixin = _Skipping if hasattr(stock, 'skip_iter') else _Discarding
+    mixin: type = _Skipping if hasattr(stock, 'skip_iter') else _Discarding
+    if os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0'):
+        if mixin is _Discarding:
+            return
+        mixin = _Reloading
+    elif getattr(loop, 'fast_forward_on_resume', False) and _is_indexed(loop.dataloader):
+        # OneDL's option starts the samples over, to save time that this skip does not take.
+        loop.fast_forward_on_resume = False
+        runner.logger.info('fast_forward_on_resume is not needed: the run keeps its sample order.')
     # The class carries the skip, because install_train_loader makes another iterator of it.
     members = dict(loop=loop, stock=stock)
     loop.dataloader_iterator.__class__ = type(stock.__name__, (mixin, stock), members)
@@ -116,6 +122,14 @@ class _Discarding(_Skipping):
         if self._calls == self.loop.iter:
             self.skip_iter(self._calls)
         return None
+
+
+class _Reloading(_Skipping):
+    """Loads the past batches, where OneDL's loop would skip them by itself."""
+
+    def skip_iter(self, count: int) -> None:
+        self.__class__ = self.stock
+        _discard(self, count)
 
 
 class _ResumedBatches:

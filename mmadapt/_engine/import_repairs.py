@@ -15,7 +15,8 @@ from mmadapt._engine.repairs import package_folder
 
 # The first mmcv that each toolbox's last release refuses.
 _MMCV_BOUNDS = {'mmdet': '2.2.0', 'mmseg': '2.2.0', 'mmaction': '2.2.0', 'mmyolo': '2.1.0'}
-_TRIED_MMCV = ('2.1.0', '2.2.0')
+_TRIED_MMCV: dict[str, tuple[str, ...]] = dict.fromkeys(_MMCV_BOUNDS, ('2.1.0', '2.2.0'))
+_TRIED_MMCV['mmaction'] += ('2.3.6',)  # OneDL's, which has forks of the others
 _DRN_PACKAGE = 'mmaction.models.localizers.drn'
 _COLOR_JITTER_MODULE = 'mmaction.datasets.transforms.processing'
 
@@ -30,10 +31,10 @@ def toolboxes_that_refuse_mmcv() -> list[str]:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     version = module.__version__.partition('+')[0]
-    if version not in _TRIED_MMCV:
-        return []
     return [
-        name for name, bound in _MMCV_BOUNDS.items() if version >= bound and package_folder(name)
+        name
+        for name, bound in _MMCV_BOUNDS.items()
+        if version in _TRIED_MMCV[name] and version >= bound and package_folder(name)
     ]
 
 
@@ -88,7 +89,7 @@ class _MmcvBoundLoader(importlib.machinery.SourceFileLoader):
             bound = _MMCV_BOUNDS[self.name]
             # A release with another bound is another release, which nobody has tried.
             is_known = bound in map(vars(module).get, ('mmcv_maximum_version', 'MMCV_MAX'))
-            is_tried = version.partition('+')[0] in _TRIED_MMCV
+            is_tried = version.partition('+')[0] in _TRIED_MMCV[self.name]
             if not (is_known and is_tried and str(error).startswith('MMCV==')):
                 raise
         parsed_version = module.mmcv_version

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
+from importlib.metadata import distributions
 from typing import Any
 
 import mmengine.config.config
@@ -40,9 +41,17 @@ def _get_installed_path(package: str) -> str:
     return folder
 
 
+@functools.cache  # The look-up is replaced afterwards.
 def package_lookup_needs_pkg_resources() -> bool:
-    lookup = mmengine.utils.package_utils.is_installed
-    return lookup is _is_installed or 'pkg_resources' in lookup.__code__.co_names
+    return 'pkg_resources' in mmengine.utils.package_utils.is_installed.__code__.co_names
+
+
+def has_renamed_toolbox() -> bool:
+    """Whether mmengine would look for a toolbox under a name that it was not installed as."""
+    return any(
+        module != name and package_folder(module) and not any(distributions(name=name))
+        for module, name in MODULE2PACKAGE.items()
+    )
 
 
 def replace_package_lookup() -> None:

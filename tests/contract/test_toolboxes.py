@@ -2,10 +2,12 @@
 
 import inspect
 
+import pytest
 import torch
 from mmengine.logging import MessageHub
 
 
+@pytest.mark.ops
 def test_yolox_resizes_a_batch_to_a_size_that_it_keeps():
     from mmdet.models import BatchSyncRandomResize
 

@@ -16,6 +16,7 @@ from mmadapt import _torch
 from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.keyed_loader import KeyedLoader, SampleKey
 from mmadapt._engine.loader import install_train_loader, stop_train_workers
+from tests.stack import IS_ONEDL
 
 SIZE, END = 10, 20
 # In shared memory, so that workers count too.
@@ -220,6 +221,17 @@ def test_loading_the_past_batches_can_be_asked_for(tmp_path, monkeypatch):
     whole = train(tmp_path)
     assert_carries_on(train(tmp_path, 14), whole, 14)
     assert LOADS.sum() == 3 * END
+
+
+@pytest.mark.skipif(not IS_ONEDL, reason="needs OneDL's mmengine")
+def test_fast_forward_on_resume_keeps_the_order_and_the_caches_keys(tmp_path):
+    class FastForwards(IterBasedTrainLoop):
+        def __init__(self, **options):
+            super().__init__(**options, fast_forward_on_resume=True)
+
+    whole = train(tmp_path, hooks=[Keys])
+    assert_carries_on(train(tmp_path, 14, hooks=[Keys], loop=FastForwards), whole, 14)
+    assert LOADS.sum() == 3 * (END - 14)
 
 
 @pytest.mark.parametrize(('workers', 'prefetched'), [(0, 0), (1, 2)])

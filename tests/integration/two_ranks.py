@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.batch import toys
 from tests.batch.conftest import install_device
 from tests.batch.toys import MIB, Run, SimulatedDevice, with_hook
 from tests.integration import recipes
+from tests.stack import HAS_OPS
 
 RANK = int(os.environ['RANK'])
 FOLDER, DIGITS = map(Path, sys.argv[1:])
@@ -30,8 +32,27 @@ def outcome(run):
     return dict(sizes=run.trace.sizes, lrs=run.trace.lrs, parameters=parameters)
 
 
+class Talker(toys.Net):
+    """Stands in for FCOS where mmdet does not import."""
+
+    def forward(self, inputs, labels, mode):
+        return self.loss(inputs, labels)
+
+    def loss(self, inputs, labels):
+        total = labels.sum().float()
+        torch.distributed.all_reduce(total)
+        return dict(loss_cls=super().forward(inputs, labels, 'loss')['loss'] * total / (total + 1))
+
+
 def detector():
     """FCOS, whose loss averages the number of positives over the ranks with reduce_mean."""
+    if not HAS_OPS:
+        return toys.epoch_recipe(
+            model=dict(type=f'{__name__}.Talker'),
+            train_dataloader=toys.loader(2, length=24),
+            train_cfg=dict(by_epoch=True, max_epochs=2),
+            **dict.fromkeys(('val_cfg', 'val_dataloader', 'val_evaluator')),
+        )
     cfg = recipes.upstream(
         'mmdet',
         'fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py',
@@ -50,9 +71,8 @@ def detector():
 
 def train_detector(name, failure=None):
     """Rank 1 has simulated memory for 6 samples and rank 0 for 80; rank 0 may fail from 5."""
-    from mmdet.models import FCOS
-
-    loss = FCOS.loss
+    model_class = import_module('mmdet.models').FCOS if HAS_OPS else Talker
+    loss = model_class.loss
 
     def fail(*_):
         raise KeyError('a bug') if failure == 'bug' else RuntimeError('out of memory (simulated)')
@@ -70,7 +90,7 @@ def train_detector(name, failure=None):
     with pytest.MonkeyPatch.context() as patch:
         device = SimulatedDevice(lambda size: (10 + 10 * size) * MIB, (80 if RANK else 900) * MIB)
         install_device(patch, device)
-        patch.setattr(FCOS, 'loss', loss_on_simulated_device)
+        patch.setattr(model_class, 'loss', loss_on_simulated_device)
         return train(with_hook(detector()), name)
 
 

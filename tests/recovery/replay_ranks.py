@@ -29,6 +29,7 @@ from mmadapt._engine.patch import Patch
 from mmadapt._step import collectives, offload, recompute, remedies
 from tests.recovery import toy
 from tests.recovery.test_exact import InPieces
+from tests.stack import HAS_OPS
 from tools.benchmarks.step_models import Workload, detected
 
 
@@ -153,7 +154,7 @@ CASES = {
     'unused parameters': talker(find_unused_parameters=True),
     'bucket views': talker(accumulation=3, gradient_as_bucket_view=True),
     'pieces': talker(hooks=[InPieces()]),
-    'fcos': fcos,
+    **({'fcos': fcos} if HAS_OPS else {}),
 }
 
 
@@ -206,7 +207,9 @@ def run_rank(rank, folder, seeds):
 
 if __name__ == '__main__':
     import matplotlib.pyplot  # noqa: F401
-    import mmdet.models  # noqa: F401
+
+    if HAS_OPS:
+        import mmdet.models  # noqa: F401
 
     arguments = (Path(sys.argv[1]).resolve(), int(sys.argv[2]) if sys.argv[2:] else 3)
     fork = multiprocessing.get_context('fork')
