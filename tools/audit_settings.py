@@ -1,8 +1,9 @@
 """Find the settings in the toolboxes' sources that may depend on the batch size.
 
-It reads the sources and imports none. It finds every hook, scheduler and optimizer constructor,
-every argument or ``train_cfg`` key that is named like a count, an LR or a momentum, and every class
-that reads the iteration from the message hub. Each must be in mmadapt's table or in HARMLESS.
+It reads the installed ones and imports none. It finds every hook, scheduler and optimizer
+constructor, every argument or ``train_cfg`` key that is named like a count, an LR or a momentum,
+and every class that reads the iteration from the message hub. Each must be in mmadapt's table or in
+HARMLESS.
 
 Usage: python tools/audit_settings.py
 """
@@ -30,6 +31,7 @@ READS_ITERATION = '<iter>'
 
 HARMLESS = {
     'it only observes the run': """
+        BadCaseAnalysisHook.interval PoseVisualizationHook.interval
         CheckInvalidLossHook.interval DetVisualizationHook.interval EmptyCacheHook.after_iter
         LoggerHook.interval LoggerHook.interval_exp_name MemoryProfilerHook.interval
         NaiveVisualizationHook.interval SegVisualizationHook.interval
@@ -37,20 +39,26 @@ HARMLESS = {
     """,
     'it counts epochs': """
         MultiLoaderEpochBasedTrainLoop.val_interval SwAVHook.epoch_queue_starts SwAVHook.interval
-        WarmupParamHook.warmup_epochs
+        PPYOLOEParamSchedulerHook.warmup_epochs WarmupParamHook.warmup_epochs
+        YOLOv5ParamSchedulerHook.warmup_epochs
     """,
     'it counts something inside one forward pass, whatever the batch': """
         BMN.feature_extraction_interval CameraMotionCompensation.num_iters
         Matrix_Decomposition_2D_Base.eval_steps Matrix_Decomposition_2D_Base.train_steps
         PEM.feature_extraction_interval QuasiDenseTracker.memo_momentum RFP.rfp_steps
         SparseConvTensor.batch_size SwAVLoss.sinkhorn_iterations TCANet.feature_extraction_interval
-        TemporalTransform.temporal_interval
+        TemporalTransform.temporal_interval Downsample_module.num_steps RSB.num_steps
+        RSN.num_steps Single_stage_RSN.num_steps
     """,
     'it is per sample': 'OHEMPixelSampler.min_kept',
-    'it is a ratio or a flag': 'SimSiamHook.fix_pred_lr TinyViT.layer_lr_decay',
+    'it is a ratio or a flag': """
+        PPYOLOEParamSchedulerHook.min_lr_ratio SimSiamHook.fix_pred_lr TinyViT.layer_lr_decay
+        YOLOv5ParamSchedulerHook.lr_factor
+    """,
+    "it is the optimizer's momentum, which stays": 'YOLOv5ParamSchedulerHook.warmup_momentum',
     'it only limits the sizes that are tried': """
         DeformConv2d.im2col_step DenseCL.queue_len ITCHead.queue_size MoCo.queue_len
-        MultiScaleDeformableAttention.im2col_step SwAVHook.queue_length
+        MultiScaleDeformableAttention.im2col_step PoseWarperNeck.im2col_step SwAVHook.queue_length
     """,
     "a hook's batch_size follows the loader's": 'SwAVHook.batch_size',
     'the momentum beside it makes up for k': """
@@ -66,6 +74,8 @@ HARMLESS = {
     'it follows the length of the run': f'CosineEMA.{READS_ITERATION}',
     'it only says how often a random size is drawn': f"""
         BatchSyncRandomResize.interval BatchSyncRandomResize.{READS_ITERATION}
+        PPYOLOEBatchRandomResize.interval PPYOLOEBatchRandomResize.{READS_ITERATION}
+        YOLOXBatchSyncRandomResize.{READS_ITERATION}
     """,
     "it averages over a few batches, as BatchNorm's does": 'SyncBatchNorm.momentum',
     'the scheduler keeps it': 'last_step',
@@ -110,7 +120,7 @@ def uncovered(source: str) -> list[str]:
 def audit() -> list[str]:
     """What is neither in the table nor harmless, each after its file."""
     missing = []
-    for package in AUDITED_PACKAGES:
+    for package in filter(package_folder, AUDITED_PACKAGES):
         root = Path(str(package_folder(package)))
         for path in sorted(path for name in FOLDERS for path in (root / name).rglob('*.py')):
             if package != 'mmengine' or 'testing' not in path.parts:

@@ -156,6 +156,11 @@ class HeaviestBatches:
                 batches.append([s for own in choices for s in own[turn % len(own)]])
         return batches
 
+    def lightest(self) -> Sample:
+        """The sample with the fewest instances that may share a batch with the first batch's."""
+        by_instances = self._variants[0][-1].by_instances
+        return by_instances[min(by_instances)][0]
+
     def collate(self, batch: Sequence[Sample]) -> Any:
         return self._samples.collate(batch, self._loader)
 

@@ -20,7 +20,7 @@ from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import adapt, scripted
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.fast_resume import skip_trained_batches
-from mmadapt._engine.loader import is_stream
+from mmadapt._engine.loader import CollateWrapper, is_stream
 from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
@@ -48,6 +48,8 @@ class StepPlanHook(Hook):
         remedies: Ways to take less memory, such as ``'offload'``.
         loss_weight: What the loss is multiplied by. A summed loss needs it for pieces of another
             size than the recipe's.
+        loss_counts_ranks: The model multiplies its loss by the number of ranks. It is made up to
+            the number of the recipe's devices.
         shared_normalizers: Average mmdet's ``reduce_mean`` over the pieces, in a first pass.
         per_device_state: Give each piece buffers of its own, as each device has.
     """
@@ -63,6 +65,7 @@ class StepPlanHook(Hook):
         recipe_batch_size: int | None = None,
         remedies: Sequence[str] | str = (),
         loss_weight: float = 1.0,
+        loss_counts_ranks: bool = False,
         shared_normalizers: bool = False,
         per_device_state: bool = True,
     ) -> None:
@@ -74,6 +77,9 @@ class StepPlanHook(Hook):
             self._global_batch_size, self._piece_size, tuple(map(parse_remedy, names))
         )
         self._loss_weight = positive_number(loss_weight, 'loss_weight')
+        if parse_flag(loss_counts_ranks, 'loss_counts_ranks'):
+            self._loss_weight *= self._global_batch_size / self._recipe_batch_size
+            self._loss_weight /= get_world_size()
         self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
         self._per_device_state = parse_flag(per_device_state, 'per_device_state')
         self._checkpoint: dict[str, Any] | None = None
@@ -124,6 +130,8 @@ class StepPlanHook(Hook):
             adapt.adapt_runner(runner, resized, checkpoint, loader)
         if checkpoint is not None:
             self._check_resumed(run, checkpoint)
+        if collate is not None:
+            runner.register_hook(_NewLoaderHook(run.loader(), collate))
         self._states = DeviceStates(run.bare_model, self._per_device_state)
         self._step = VirtualRanksStep(
             run.bare_model,
@@ -203,3 +211,31 @@ class StepPlanHook(Hook):
             f'The checkpoint {problem}, so a run at a global batch of {total} cannot continue '
             'it. Resume it as it was started, or begin a new run from its weights with load_from.'
         )
+
+
+class _NewLoaderHook(Hook):
+    """Makes a loader that another hook builds during the run deal out pieces too.
+
+    The mode switches of mmyolo's and mmpose's YOLOX do that, from the config.
+    """
+
+    priority = 'LOWEST'
+
+    def __init__(self, loader: DataLoader, collate: PieceCollate) -> None:
+        self._size, self._collate = _batch_size(loader), collate
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        loader = runner.train_dataloader
+        if isinstance(loader.collate_fn, CollateWrapper):
+            return
+        if _batch_size(loader) != self._size:
+            raise AdaptError(
+                f'A hook has replaced the training loader with one of {_batch_size(loader)} '
+                f'samples a batch, and the plan needs {self._size}. Have it build the loader from '
+                'runner.cfg.train_dataloader.'
+            )
+        loader.collate_fn = self._collate.around(loader.collate_fn)
+
+
+def _batch_size(loader: DataLoader) -> int | None:
+    return getattr(loader.batch_sampler, 'batch_size', None)

@@ -190,6 +190,7 @@ def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -
         recipe_batch_size=target.batch_size,
         remedies=[str(remedy) for remedy in best.remedies],
         loss_weight=differences.loss_weight(traits, target, best.piece_size),
+        loss_counts_ranks=traits.loss_counts_ranks,
         shared_normalizers=traits.shared_normalizers and best.piece_size < share,
         per_device_state=not traits.collectives,
     )

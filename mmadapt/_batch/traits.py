@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
+from mmengine.dist import get_dist_info
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt import _torch
 from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
+from mmadapt._engine.virtual_ranks import as_rank
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.state import lists_of
 
@@ -28,6 +31,7 @@ _SYNCED, _REVERTED = 'SyncBatchNorm', '_BatchNormXd'
 # Code that may run alone asks the first of these before it calls another.
 _WATCHED = ('is_initialized', 'get_world_size', 'all_reduce', 'all_gather', 'broadcast')
 _DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE)
+_ASKS_FOR_RANKS = frozenset(('get_dist_info', 'get_world_size'))
 _HARMLESS = ('get_rank', 'get_local_rank', 'is_main_process', 'wrapper', 'barrier')
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
@@ -44,6 +48,7 @@ class Traits:
         unsplittable: Why the step cannot run in pieces, if it cannot.
         shared_normalizers: Whether it calls mmdet's ``reduce_mean``.
         collectives: The other functions through which it deals with the ranks.
+        loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
         histories: Lists that grow at each step.
         per_batch: Settings that count something in each device's batch. The caller fills it in.
         loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
@@ -56,6 +61,7 @@ class Traits:
     unsplittable: str = ''
     shared_normalizers: bool = False
     collectives: list[str] = field(default_factory=list)
+    loss_counts_ranks: bool = False
     histories: list[str] = field(default_factory=list)
     per_batch: list[str] = field(default_factory=list)
     loss: str = 'other'
@@ -107,10 +113,20 @@ def examine(
     traits.histories = [
         name for name, n in _list_lengths(model).items() if n > lengths.get(name, n)
     ]
+    if _ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
+        traits.loss_counts_ranks = True
+        traits.collectives = sorted({*traits.collectives} - _ASKS_FOR_RANKS)
     traits.loss = _how_loss_grows(once, again, losses([*first, *first]))
     for norm in norms:
         norm.eval()
     traits.per_device = _find_per_device(traits, model, losses, first, second)
+
+
+def converts_to_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
+    """Whether every BatchNorm is converted once there are several ranks, and only then."""
+    option = inspect.signature(type(model).__init__).parameters.get('use_syncbn')
+    by_default = option is not None and option.default is True  # RTMDet, mmyolo
+    return bool(recipe.get('sync_bn') or (recipe.get('model') or {}).get('use_syncbn', by_default))
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -164,6 +180,19 @@ class _Losses:
         return terms
 
 
+def _counts_ranks(
+    losses: _Losses, positions: range, once: dict[str, float], again: dict[str, float]
+) -> bool:
+    """Whether the loss is twice as large when mmengine reports twice the ranks."""
+    rank, world_size = get_dist_info()
+    try:
+        with as_rank(rank, 2 * world_size):
+            among_more = losses(positions)
+    except (AssertionError, AttributeError, RuntimeError, ValueError):
+        return False  # It went on to talk to those ranks.
+    return _how_loss_grows(once, again, among_more) == 'sum'
+
+
 def _how_loss_grows(
     once: dict[str, float], again: dict[str, float], doubled: dict[str, float]
 ) -> str:
@@ -193,14 +222,17 @@ def _find_per_device(
     halves, shapes = [], set()
     for half in (first, second):
         with shared.supplying(len(half)) if traits.shared_normalizers else nullcontext():
-            halves.append(losses(half)[''])
+            halves.append(losses(half))
         shapes.add(losses.input_shape)
     if len(shapes) > 1:
         return 'each device pads its own batch'
-    whole, again = (losses([*first, *second])[''] for _ in range(2))
-    expected = sum(halves) / (1 if traits.loss == 'sum' else 2)
-    if abs(whole - expected) > 1e-4 * abs(expected) + 5 * abs(whole - again):
-        return 'each device normalises its own loss'
+    whole, again = (losses([*first, *second]) for _ in range(2))
+    # Term by term, since a large one that is a plain mean would hide the others.
+    for name in whole.keys() & again.keys() & halves[0].keys() & halves[1].keys():
+        expected = sum(half[name] for half in halves) / (1 if traits.loss == 'sum' else 2)
+        tolerance = 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
+        if abs(whole[name] - expected) > tolerance + 5 * abs(whole[name] - again[name]):
+            return 'each device normalises its own loss'
     return ''
 
 

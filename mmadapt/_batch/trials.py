@@ -19,7 +19,7 @@ from mmadapt._batch.options import Options
 from mmadapt._batch.ranks import on_every_rank
 from mmadapt._batch.samples import SampleFile
 from mmadapt._batch.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
-from mmadapt._batch.traits import Traits, examine
+from mmadapt._batch.traits import Traits, converts_to_sync_norm, examine
 from mmadapt._core.bounds import Cap
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
@@ -245,7 +245,8 @@ class Trials:
 
     def _examine_here(self, size: int, tolerant: bool = False) -> Traits:
         traits, source = Traits(), self._sources[0]
-        samples = source.batches(2 * size)[0]
+        # A loss that is normalised by its positives shows only if the halves differ in those.
+        samples = [*source.batches(2 * size)[0][:-1], source.lightest()]
         if len(self._sources) > 1 or hasattr(index_sampler(self._run.loader()), 'num_per_source'):
             # Each half needs samples from every source.
             samples = source.batches(size)[0] * 2
@@ -255,7 +256,7 @@ class Trials:
         def batch_of(positions: Sequence[int]) -> Any:
             return source.collate([samples[position] for position in positions])
 
-        sync_bn = bool(self._run.runner.cfg.get('sync_bn'))
+        sync_bn = converts_to_sync_norm(self._run.runner.cfg, self._run.bare_model)
         work = partial(examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn)
         self._sandbox.tolerant = tolerant
         self._sandbox.experiment(work, self._own_limit)

@@ -137,7 +137,7 @@ def rescale(
         return _note_class(result, role, find_class(role, spec) or ClassFacts(names(role, spec)))
 
     _rescale_loaders(result, batch_size, keeps_clock)
-    _rescale_optimizers(result, facts)
+    _rescale_optimizers(result, facts, keeps_clock)
     if counts_iterations(config):
         _apply_row(result, ('train_cfg',), table.ITERATION_LOOP)
         if run_length and (longer := result.config['train_cfg']['max_iters']) > run_length[1]:
@@ -236,7 +236,9 @@ def _rescale_loaders(result: Rescaled, batch_size: int, keeps_clock: bool) -> No
             result.set((*path, 'num_batch_per_epoch'), batches)
 
 
-def _rescale_optimizers(result: Rescaled, facts: Callable[[str, Any], ClassFacts]) -> None:
+def _rescale_optimizers(
+    result: Rescaled, facts: Callable[[str, Any], ClassFacts], keeps_clock: bool
+) -> None:
     rows: dict[Path, Row] = {}
     for path, spec in nested_dicts(result.config['optim_wrapper'], ('optim_wrapper',)):
         if 'constructor' in spec or len(path) == 1:
@@ -245,6 +247,10 @@ def _rescale_optimizers(result: Rescaled, facts: Callable[[str, Any], ClassFacts
             rows[path] = result.book.row('constructor', constructor)
         nearest = max((at for at in rows if path[: len(at)] == at), key=len)
         fields = {name: each for name, each in rows[nearest].fields.items() if name in spec}
+        for name in [name for name, each in fields.items() if each.kind is Kind.LOADER_BATCH]:
+            fields[name] = Field(Kind.PER_BATCH)
+            if keeps_clock:  # Times the ranks, a rank's share gives the recipe's global batch.
+                result.set((*path, name), configured_batch_size(result.config))
         if isinstance(spec.get('lr'), (int, float)):
             fields['lr'] = Field(Kind.LR)
         _apply_row(result, path, Row(fields))

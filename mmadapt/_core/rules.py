@@ -24,6 +24,7 @@ class Kind(Enum):
     STEP_DECAY = auto()  # a factor applied every step_size iterations
     EMA_MOMENTUM = auto()  # 1 - (1 - m) ** k
     PER_BATCH = auto()  # a count within one forward pass: follows its samples, and not k
+    LOADER_BATCH = auto()  # the loader's size, from which a class works out the global batch
     UNCHANGED = auto()
 
 
@@ -37,7 +38,16 @@ WORDS: Mapping[str, Kind] = {
     'unchanged': Kind.UNCHANGED,
 }
 # tools/audit_settings.py finds every argument of such a name in these packages.
-AUDITED_PACKAGES = ('mmengine', 'mmcv', 'mmpretrain', 'mmdet', 'mmseg', 'mmaction')
+AUDITED_PACKAGES = (
+    'mmengine',
+    'mmcv',
+    'mmpretrain',
+    'mmdet',
+    'mmseg',
+    'mmaction',
+    'mmpose',
+    'mmyolo',
+)
 LOOKS_BATCH_DEPENDENT = re.compile(
     r'(^|_)(iters?|iterations?|steps?|interval|warmup|lrs?|momentum|decay|batch_size|queue|kept)'
     r'($|_)'
@@ -111,18 +121,28 @@ ITERATION_LOOP = Row(
 )
 # Any other argument of a loop could hold a length or a loader that would go stale.
 LOOP_ARGUMENTS = frozenset(
-    ('type', '_scope_', 'by_epoch', 'max_epochs', 'other_loaders', *ITERATION_LOOP.fields)
+    (
+        'type',
+        '_scope_',
+        'by_epoch',
+        'max_epochs',
+        'other_loaders',
+        'fast_forward_on_resume',
+        *ITERATION_LOOP.fields,
+    )
 )
 
 # They count epochs or samples, or only observe the run.
 _HOOKS_WITHOUT_SETTINGS = """
-    AutoBatchSizeHook CheckInvalidLossHook ClassNumCheckHook DetVisualizationHook
-    DistSamplerSeedHook EarlyStoppingHook EmptyCacheHook FrameCacheHook GroundingVisualizationHook
-    IterTimerHook LoggerHook MemoryProfilerHook NaiveVisualizationHook NPUProfilerHook
-    NumClassCheckHook OOMRecoveryHook ParamSchedulerHook PipelineSwitchHook
-    PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook RuntimeInfoHook SegVisualizationHook
-    SetAdaptiveMarginsHook SetEpochInfoHook StepPlanHook SwitchRecipeHook SyncBuffersHook
-    SyncNormHook TrackVisualizationHook VisualizationHook WarmupParamHook YOLOXModeSwitchHook
+    AutoBatchSizeHook BadCaseAnalysisHook CheckInvalidLossHook ClassNumCheckHook
+    DetVisualizationHook DistSamplerSeedHook EarlyStoppingHook EmptyCacheHook FrameCacheHook
+    GroundingVisualizationHook IterTimerHook LoggerHook MemoryProfilerHook NaiveVisualizationHook
+    NPUProfilerHook NumClassCheckHook OOMRecoveryHook ParamSchedulerHook PipelineSwitchHook
+    PoseVisualizationHook PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook
+    RTMOModeSwitchHook RuntimeInfoHook SegVisualizationHook SetAdaptiveMarginsHook SetEpochInfoHook
+    StepPlanHook SwitchRecipeHook SwitchToDeployHook SyncBuffersHook SyncNormHook
+    TrackVisualizationHook VisualizationHook WarmupParamHook YOLOXModeSwitchHook
+    YOLOXPoseModeSwitchHook
 """
 HOOKS: Mapping[str, Row] = {
     **dict.fromkeys(_HOOKS_WITHOUT_SETTINGS.split(), Row()),
@@ -143,6 +163,7 @@ HOOKS: Mapping[str, Row] = {
     ),
     'FastStopTrainingHook': Row({'stop_iter_or_epoch': Field(Kind.UNCHANGED)}),
     'MeanTeacherHook': Row({'momentum': Field(Kind.EMA_MOMENTUM, default=0.001)}),
+    'PPYOLOEParamSchedulerHook': Row({'warmup_min_iter': Field(Kind.COUNT, 1000)}),
     'PreciseBNHook': Row({'interval': Field(Kind.INTERVAL, default=1)}, iteration_loop_only=True),
     'SimSiamHook': Row({'lr': _LR}),
     'SwAVHook': Row({'frozen_layers_cfg': Field(Kind.COUNT)}),
@@ -163,11 +184,13 @@ CONSTRUCTORS: Mapping[str, Row] = {
     'DefaultOptimWrapperConstructor': Row(),
     'ForceDefaultOptimWrapperConstructor': Row(),
     'LayerDecayOptimizerConstructor': Row(),
+    'LayerDecayOptimWrapperConstructor': Row(),
     'LearningRateDecayOptimizerConstructor': Row(),
     'LearningRateDecayOptimWrapperConstructor': Row(),
     'SwinOptimWrapperConstructor': Row(),
     'TSMOptimWrapperConstructor': Row(),
-    'YOLOv5OptimizerConstructor': Row({'batch_size_per_gpu': Field(Kind.PER_BATCH)}),
+    'YOLOv5OptimizerConstructor': Row({'batch_size_per_gpu': Field(Kind.LOADER_BATCH)}),
+    'YOLOv7OptimWrapperConstructor': Row({'batch_size_per_gpu': Field(Kind.LOADER_BATCH)}),
 }
 
 _DYNAMIC_RCNN = Row(
@@ -193,5 +216,6 @@ MODELS: Mapping[str, Row] = {
     'MoCo': Row({'momentum': Field(Kind.EMA_MOMENTUM, 0.001, 'encoder_k.momentum')}),
     'MoCoV3': Row({'base_momentum': Field(Kind.EMA_MOMENTUM, 0.01, 'momentum_encoder.momentum')}),
     'OhemCrossEntropy': Row({'min_kept': Field(Kind.PER_BATCH, 100000)}),
+    'SemiSupervisionLoss': Row({'warmup_iterations': _COUNT}),
     'VQKD': Row({'decay': Field(Kind.DECAY, 0.99, 'quantize.decay')}),
 }

@@ -113,7 +113,7 @@ def adapt_built_objects(
     if as_built:
         runner.message_hub.update_info(_AS_BUILT, as_built)
     for hook in runner.hooks:
-        if 'YOLOv5ParamSchedulerHook' in class_names(type(hook)):
+        if {'YOLOv5ParamSchedulerHook', 'PPYOLOEParamSchedulerHook'} & {*class_names(type(hook))}:
             hook.before_train(runner)  # It only notes the base LRs, and has done so too early.
 
 

@@ -116,8 +116,13 @@ def pipeline_switches(hooks: list[Any], epochs: int) -> Iterator[tuple[str, Call
     """For each pipeline that a hook turns on within ``epochs``, its name and how to turn it on."""
     for hook in hooks:
         names = class_names(type(hook))
-        if 'YOLOXModeSwitchHook' in names and hook.num_last_epochs >= 0:
-            yield names[0], partial(_skip_transforms, hook.skip_type_keys)
+        if {'YOLOXModeSwitchHook', 'YOLOXPoseModeSwitchHook'} & {*names}:
+            # mmdet's skips transforms. mmyolo's and mmpose's have a pipeline of their own.
+            specs = vars(hook).get('new_train_pipeline_cfg') or vars(hook).get('new_train_pipeline')
+            if hook.num_last_epochs >= 0 and specs:
+                yield names[0], partial(_replace_pipeline, specs)
+            elif hook.num_last_epochs >= 0 and hasattr(hook, 'skip_type_keys'):
+                yield names[0], partial(_skip_transforms, hook.skip_type_keys)
         elif 'PipelineSwitchHook' in names and hook.switch_epoch < epochs:
             yield names[0], partial(_replace_pipeline, hook.switch_pipeline)
         elif 'SwitchRecipeHook' in names:

@@ -46,7 +46,7 @@ def build_loader_of_ranks(
     def build_parts() -> list[DataLoader]:
         parts = []
         for turn in range(ranks):
-            with _as_rank(rank + turn * world_size, ranks * world_size):
+            with as_rank(rank + turn * world_size, ranks * world_size):
                 parts.append(rebuild_loader(runner, with_batch_size(spec, size), old))
         return parts
 
@@ -58,7 +58,7 @@ def build_loader_of_ranks(
 
 
 @contextmanager
-def _as_rank(rank: int, world_size: int) -> Iterator[None]:
+def as_rank(rank: int, world_size: int) -> Iterator[None]:
     """Have mmengine's functions, however they were imported, describe a rank of another job."""
     job = SimpleNamespace(get_rank=lambda _: rank, get_world_size=lambda _: world_size)
     with (

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from mmadapt._engine.loader import stop_train_workers
+from mmadapt._step.virtual_ranks.collate import CollatedPieces
 
 HERE = __name__
 MIB = 2**20
@@ -83,7 +84,10 @@ class Trace(Hook):
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         first = data_batch[0] if isinstance(data_batch, tuple) else data_batch
-        self.sizes.append(len(first.get('data_samples') or first['inputs']))
+        if isinstance(first, CollatedPieces):
+            self.sizes.append([count for count, _ in first])
+        else:
+            self.sizes.append(len(first.get('data_samples') or first['inputs']))
         self.lrs.append(runner.optim_wrapper.get_lr())
 
     def after_val_epoch(self, runner, metrics=None):

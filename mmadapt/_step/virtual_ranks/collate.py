@@ -41,6 +41,10 @@ class PieceCollate(CollateWrapper):
                     return batch
         return CollatedPieces([len(piece), self.collate(piece)] for piece in pieces)
 
+    def around(self, collate: Callable[[list], Any]) -> PieceCollate:
+        """The same dealing, with another function of the user's."""
+        return PieceCollate(collate, self._ranks, self._fewest)
+
     def split(self, batch: Any) -> list[tuple[int, Any]]:
         """The number of samples and the batch of each virtual rank. Nothing is copied."""
         if isinstance(batch, CollatedPieces):
