@@ -91,27 +91,6 @@ def describe_sample(dataset: Any, index: Any) -> str:
     return f'sample {index}'
 
 
-def scratch_copy(dataset: Any) -> Any:
-    """A copy that shares the annotations and has transforms of its own.
-
-    Transforms such as ``CachedMosaic`` remember the samples that pass through them.
-    """
-    if type(dataset) is _SlicedDataset:  # Its __getattr__ would send copy.copy round in circles.
-        return _SlicedDataset(scratch_copy(dataset._dataset), len(dataset))
-    twin = copy.copy(dataset)
-    for name, held in _inner_attributes(dataset).items():
-        copies = [*map(scratch_copy, held)] if name == 'datasets' else scratch_copy(held)
-        setattr(twin, name, copies)
-    for name, value in getattr(dataset, '__dict__', {}).items():
-        if name in ('pipeline', 'transform', 'transforms') or _is_generator(value):
-            setattr(twin, name, copy.deepcopy(value))
-    return twin
-
-
-def _is_generator(value: Any) -> bool:
-    return type(value).__name__ in ('Generator', 'RandomState', 'Random')
-
-
 def pipeline_switches(hooks: list[Any], epochs: int) -> Iterator[tuple[str, Callable[[Any], None]]]:
     """For each pipeline that a hook turns on within ``epochs``, its name and how to turn it on."""
     for hook in hooks:

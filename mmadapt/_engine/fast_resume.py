@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -13,8 +13,10 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader, IterableDataset
 
 from mmadapt import _torch
-from mmadapt._engine.loader import index_sampler, install_train_loader, rebuild_loader
+from mmadapt._engine.loader import index_sampler
+from mmadapt._engine.mid_epoch import restore_order
 from mmadapt._engine.patch import Patch
+from mmadapt._engine.progress import Progress
 
 _END = object()
 
@@ -32,7 +34,7 @@ def skip_trained_batches(runner: Runner) -> None:
         return
     if not advances_on_resume(type(loop)):
         return
-    _restore_sampler_seed(runner)
+    restore_order(runner, Progress(meta=dict(seed=runner.seed)))
     stock = type(cycle)
     mixin: type = _Skipping if hasattr(stock, 'skip_iter') else _Discarding
     if os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0'):
@@ -52,18 +54,6 @@ def advances_on_resume(loop_class: Any) -> bool:
     """Whether ``run`` is one that passes over ``iter`` batches. Its log message gives it away."""
     constants = inspect.unwrap(loop_class.run).__code__.co_consts
     return any(str(constant).startswith('Advance dataloader') for constant in constants)
-
-
-def _restore_sampler_seed(runner: Runner) -> None:
-    """mmengine builds the sampler before it takes the run's seed from the checkpoint."""
-    spec, loader = runner._train_dataloader, runner.train_loop.dataloader
-    sampler_spec = spec.get('sampler') if isinstance(spec, Mapping) else None
-    if not isinstance(sampler_spec, Mapping) or type(loader) is not DataLoader:
-        return
-    if 'seed' in sampler_spec or runner._randomness_cfg.get('diff_rank_seed'):
-        return  # The sampler's seed is not the run's.
-    if getattr(index_sampler(loader), 'seed', runner.seed) != runner.seed:
-        install_train_loader(runner, rebuild_loader(runner, spec, loader))
 
 
 class _Skipping:

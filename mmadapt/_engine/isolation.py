@@ -68,7 +68,7 @@ def isolated(work: Callable[[Reading], T], loader: DataLoader, logger: Logger) -
 def _explain(failure: _Failure, loader: DataLoader) -> str:
     index = failure.index
     what = 'the data set' if index is None else describe_sample(loader.dataset, index)
-    return f'AutoBatchSizeHook could not read {what}: {failure.reason.rstrip(".")}'
+    return f'mmadapt could not read {what}: {failure.reason.rstrip(".")}'
 
 
 def _summary(error: Exception) -> str:

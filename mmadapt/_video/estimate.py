@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from mmengine.logging import MMLogger
+from torch.utils.data import DataLoader
 
 from mmadapt._core.sizes import format_bytes
-from mmadapt._engine.datasets import scratch_copy
+from mmadapt._engine.isolation import Reading, isolated
 from mmadapt._engine.keyed_loader import SampleKey
 from mmadapt._engine.rng import preserve_rng
 from mmadapt._video.loading.allocator import keep_freed_memory
@@ -34,7 +37,6 @@ _WINDOW = 8
 _MAX_PROXY_FRAMES = 2000
 # Sending a sample from a worker, and the cache's bookkeeping. Neither is timed here.
 _SECONDS_PER_SAMPLE, _SECONDS_PER_BYTE = 1e-3, 0.6e-9
-_TIMEOUT_SECONDS = 300
 
 
 class Forecast(NamedTuple):
@@ -45,7 +47,7 @@ class Forecast(NamedTuple):
 
 
 def compare_formats(
-    namespace: Namespace, *, max_size: int | None, epochs: float, seconds: float, forks: bool
+    namespace: Namespace, *, max_size: int | None, epochs: float, seconds: float, loader: DataLoader
 ) -> Forecast:
     """Time some of the namespace's videos, and work out the whole run from them.
 
@@ -54,12 +56,11 @@ def compare_formats(
         max_size: The budget. None stands for as much as the videos themselves take.
         epochs: How many times the run reads each sample from one folder.
         seconds: No further video is begun after this long.
-        forks: Whether this process will fork workers, and so must not open a decoder itself.
+        loader: The run's own, over the namespace's data set.
     """
-    options: Any = dict(num_workers=1, timeout=_TIMEOUT_SECONDS) if forks else {}
+    work = partial(_time_videos, namespace, seconds, os.getpid())
     with preserve_rng():
-        timer = _Timer(namespace, seconds)
-        ((timings, failures),) = DataLoader(timer, batch_size=None, collate_fn=tuple, **options)
+        timings, failures = isolated(work, loader, MMLogger.get_current_instance())
     if not timings:
         return no_forecast(failures[0])
     names = {name for each in timings for name in each}
@@ -158,34 +159,26 @@ def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
     return lines
 
 
-class _Timer(Dataset):
-    """Its one item is the timings of several videos, and why others have none."""
-
-    def __init__(self, namespace: Namespace, seconds: float) -> None:
-        self._namespace, self._seconds = namespace, seconds
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, _: int) -> tuple[list[dict[str, float]], list[str]]:
-        namespace = self._namespace
-        if get_worker_info():
-            keep_freed_memory()
-        else:
-            namespace = namespace.again(dataset=scratch_copy(namespace.dataset))
-        quality = namespace.format.quality
-        raw, jpeg = (namespace.again(format=Format(name, quality)) for name in ('raw', 'jpeg'))
-        timings, failures = [], []
-        deadline = time.monotonic() + self._seconds
-        for sample in dict.fromkeys(int(phase(at) * raw.size) for at in range(_MAX_VIDEOS)):
-            if builder := raw.builder(SampleKey(sample, 0)):
-                try:
-                    timings.append(_time_video(raw, jpeg, sample))
-                except Exception as error:
-                    failures.append(f'{builder.source.path}: {first_line(error)}')
-            if time.monotonic() > deadline and (timings or failures):
-                break
-        return timings, failures or ([] if timings else ['no sample that was tried is cached'])
+def _time_videos(
+    namespace: Namespace, seconds: float, parent: int, reading: Reading
+) -> tuple[list[dict[str, float]], list[str]]:
+    """The timings of several videos, and why others have none."""
+    if os.getpid() != parent:
+        keep_freed_memory()  # as a worker does
+    quality = namespace.format.quality
+    raw, jpeg = (namespace.again(format=Format(name, quality)) for name in ('raw', 'jpeg'))
+    timings, failures = [], []
+    deadline = time.monotonic() + seconds
+    for sample in dict.fromkeys(int(phase(at) * raw.size) for at in range(_MAX_VIDEOS)):
+        reading(sample)
+        if builder := raw.builder(SampleKey(sample, 0)):
+            try:
+                timings.append(_time_video(raw, jpeg, sample))
+            except Exception as error:
+                failures.append(f'{builder.source.path}: {first_line(error)}')
+        if time.monotonic() > deadline and (timings or failures):
+            break
+    return timings, failures or ([] if timings else ['no sample that was tried is cached'])
 
 
 def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:

@@ -48,5 +48,5 @@ def forecast(runner: Runner) -> Forecast | None:
         max_size=hook.max_size if hook else None,
         epochs=max(1, end - int(first)),
         seconds=_SECONDS,
-        forks=loader.num_workers > 0,
+        loader=loader,
     )

@@ -269,7 +269,7 @@ class FrameCacheHook(Hook):
                 max_size=cache.budget.limit,
                 epochs=epochs,
                 seconds=min(_ESTIMATE_SECONDS, reads * _ESTIMATE_SECONDS_PER_READ),
-                forks=loader.num_workers > 0,
+                loader=runner.train_dataloader,
             )
         except Exception as error:  # Advice is no reason to stop a run.
             estimate = no_forecast(first_line(error))

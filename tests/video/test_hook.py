@@ -12,6 +12,7 @@ from mmengine.dataset import BaseDataset
 
 from mmadapt import FrameCacheHook
 from mmadapt._engine.view import RunnerView
+from mmadapt._video.policy.visits import LONGEST_WINDOW
 from tests.video import processes
 from tests.video.harness import (
     FIXED,
@@ -26,6 +27,7 @@ from tests.video.harness import (
     cache_hook,
     counts,
     log_of,
+    records,
     seen,
     stop_at,
     train,
@@ -233,3 +235,12 @@ def test_small_batches_get_a_deeper_queue_unless_one_is_set(loading, depth, clip
     assert not (tmp_path / 'mmadapt-frames').exists()
     runner.train()
     assert runner.train_dataloader.prefetch_factor == depth
+
+
+def test_a_long_run_over_a_few_videos_gets_its_first_batch_after_one_window(clips, cache, tmp_path):
+    hooks = [cache_hook(cache, 100_000), stop_at(0)]
+    loop = dict(by_epoch=False, max_iters=200_000)
+    runner = build(tmp_path, video_dataset(clips), hooks, loading=ENDLESS, train_cfg=loop)
+    with pytest.raises(Stop):
+        runner.train()
+    assert len(records(cache)) == 2 * LONGEST_WINDOW

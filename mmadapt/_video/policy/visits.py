@@ -19,6 +19,10 @@ from mmadapt._engine.keyed_loader import SampleKey, epoch_orders, samples_like
 from mmadapt._video.policy.windows import window_length
 from mmadapt._video.storage.jobs import Job
 
+# One sample waits for all of a window's records. With a few videos, a long run and a large budget
+# that would take minutes, to save the last 1% of the decodes.
+LONGEST_WINDOW = 128
+
 
 class Visits:
     """The epochs in which the job's ranks that use this folder read each sample.
@@ -45,8 +49,8 @@ class Visits:
         """A window, or the rest of the run if the budget holds it."""
         job = self._job
         if budget_epochs < (job.end_epoch - key.epoch - 1) * job.share:
-            return self.window(key, mean_length)
-        return self.after(key)
+            return self.window(key, min(mean_length, LONGEST_WINDOW))
+        return self.after(key)[: LONGEST_WINDOW - 1]
 
     def window(self, key: SampleKey, mean_length: float) -> Sequence[int]:
         """The later epochs that a decode for ``key`` should serve too."""

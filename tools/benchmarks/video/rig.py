@@ -69,6 +69,7 @@ class _Stopwatch(Hook):
     def __init__(self, epochs: int) -> None:
         self.epochs = epochs
         self.readings: list[tuple[float, float, int, int]] = []
+        self.worker_megabytes: list[float] = []
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self.workers = runner.train_dataloader._iterator._workers
@@ -81,8 +82,14 @@ class _Stopwatch(Hook):
         cache = getattr(runner.train_dataloader.dataset, 'cache', None)
         hits = cache.counters.totals()['hits'] if cache else 0
         self.readings.append((cpu, time.perf_counter(), runner.model.samples, hits))
+        self.worker_megabytes.append(max(megabytes('RssAnon', each.pid) for each in self.workers))
         if runner.epoch + 1 == self.epochs:
             raise _EnoughError
+
+
+def megabytes(field: str, pid: int | str = 'self') -> float:
+    status = Path(f'/proc/{pid}/status').read_text()
+    return int(status.partition(f'{field}:')[2].split()[0]) * 1024 / 1e6
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -107,6 +114,7 @@ class Result(NamedTuple):
     cpu: Cost  # of this process and its workers
     wall: Cost
     hit_rate: float  # after the first epoch
+    worker_megabytes: list[float]  # of the larger worker's heap, after each epoch
 
 
 def video_dataset(folder: Path, clips: list[Path], videos: int, pipeline: list) -> dict:
@@ -187,4 +195,4 @@ def timed_run(
         steady = 1000 * (last[clock] - first[clock]) / samples
         return Cost(steady, (1000 * (first[clock] - start[clock]) - steady * first[2]) / videos)
 
-    return Result(cost(0), cost(1), (last[3] - first[3]) / samples)
+    return Result(cost(0), cost(1), (last[3] - first[3]) / samples, stopwatch.worker_megabytes)

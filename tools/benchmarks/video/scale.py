@@ -2,7 +2,8 @@
 
     python tools/benchmarks/video/scale.py [--videos 240000]
 
-The records that fill the folder are sparse stand-ins with the right names and sizes.
+The records that fill the folder are sparse stand-ins with the right names and sizes. A last part
+follows the workers' memory through a real run of each format.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import numpy as np
 from clips import make_clip
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
-from rig import listed_dataset, upstream_pipeline
+from rig import RUN_EPOCHS, listed_dataset, megabytes, timed_run, upstream_pipeline, video_dataset
 
 from mmadapt._engine.keyed_loader import KeyedLoader, SampleKey
 from mmadapt._video.cache import SampleCache
@@ -34,11 +35,6 @@ from mmadapt._video.storage.store import Address
 BUDGET_EPOCHS = 3.5
 RECORD_BYTES = 8 * 224 * 224 * 3
 PROBES = 400
-
-
-def peak_megabytes() -> float:
-    status = Path('/proc/self/status').read_text()
-    return int(status.partition('VmHWM:')[2].split()[0]) * 1024 / 1e6
 
 
 def add_stand_ins(store: FolderStore, namespace: str, videos: int) -> int:
@@ -78,6 +74,15 @@ def record_life_ms(cache: SampleCache) -> float:
     return min(rounds)
 
 
+def report_worker_memory(clips: list[Path], format: str, videos: int = 24) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = video_dataset(Path(scratch), clips, videos, upstream_pipeline('tsn'))
+        cache = dict(max_size=videos * 2**20, format=format)
+        sizes = timed_run(Path(scratch), dataset, RUN_EPOCHS, cache=cache).worker_megabytes
+    quarters = ', '.join(f'{part.max():.0f}' for part in np.array_split(sizes, 4))
+    print(f"A worker's peak in each quarter of {RUN_EPOCHS} epochs, {format}: {quarters} MB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
     parser.add_argument('--videos', type=int, default=240_000)
@@ -105,7 +110,7 @@ def main() -> None:
         # plan each key of an epoch.
         store.recount_soon()
         Path('/proc/self/clear_refs').write_text('5')  # Resets the peak.
-        memory, start = peak_megabytes(), time.perf_counter()
+        memory, start = megabytes('VmHWM'), time.perf_counter()
         cached = KeyedLoader(loader, CachedDataset(cache))
         cached.dataset.before_pass()
         cache.budget.announce(tidy=True)
@@ -118,13 +123,15 @@ def main() -> None:
                 for key in batch
             ]
         )
-        seconds, memory = time.perf_counter() - start, peak_megabytes() - memory
+        seconds, memory = time.perf_counter() - start, megabytes('VmHWM') - memory
         print(
             f'{videos} videos, {records} records: {seconds:.1f} s ({counted:.1f} s to count the '
             f'files) and {memory:.0f} MB; mean first window {planned:.1f} epochs'
         )
         many = record_life_ms(cache)
         print(f'One record: {few:.2f} ms of CPU in an empty folder, {many:.2f} ms in this one')
+        for format in ('raw', 'jpeg', 'proxy'):
+            report_worker_memory(clips, format)
 
 
 if __name__ == '__main__':
