@@ -18,7 +18,6 @@ from mmadapt._engine.edits import NEW_RUN, check_optimizer_kinds, log_edits, rev
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.progress import PROGRESS_KEY, Progress, read_progress
 from mmadapt._engine.rng import RngState
-from mmadapt._engine.saved_rng import load_generators, save_generators
 from mmadapt._engine.view import RunnerView
 
 
@@ -123,7 +122,7 @@ class ResumeHook(Hook):
             progress.epoch_start, progress.validated = self.epoch_start, True
             progress.batches_done = meta['iter'] - self.epoch_start
         if get_world_size() == 1:  # The other ranks have their own of both, and take no part here.
-            progress.generators = save_generators()
+            progress.generators = RngState().to_plain()
             if 'optimizer' in checkpoint and run.accumulation > 1:
                 progress.gradients = mid_epoch.gradients_of(run.bare_model)
         checkpoint[PROGRESS_KEY] = replace(progress, **self.stop).to_plain()
@@ -208,7 +207,7 @@ def _has_generators(loaded: Progress) -> bool:
 def _go_on(runner: Runner, loaded: Progress) -> None:
     """Put the generators back, and run the validation that was next when the run was saved."""
     if loaded.generators is not None and _has_generators(loaded):
-        load_generators(loaded.generators)
+        RngState.from_plain(loaded.generators).restore()
     if not loaded.validated and mid_epoch.is_validation_due(runner):
         runner.logger.info('The checkpoint was saved before its validation, which runs now.')
         runner.val_loop.run()

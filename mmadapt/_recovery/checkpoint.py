@@ -15,7 +15,7 @@ from mmadapt._engine import mid_epoch
 from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.resume_hook import ResumeHook
-from mmadapt._engine.saved_rng import save_generators
+from mmadapt._engine.rng import RngState
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
 from mmadapt._step.backup import TensorCopies
@@ -77,7 +77,7 @@ class _StopPointHook(Hook):
 
     def __init__(self) -> None:
         self.is_training = False
-        self._generators: dict[str, Any] | None = None
+        self._rng: RngState | None = None
         self._window_start: _Point | None = None
 
     def before_train(self, runner: Runner) -> None:
@@ -102,9 +102,13 @@ class _StopPointHook(Hook):
     def _note_generators(self, runner: Runner, **_: Any) -> None:
         """Before the next batch is loaded, which draws from them."""
         if get_world_size() == 1:
-            self._generators = save_generators()
+            self._rng = RngState()
 
     after_train_iter = before_val = after_val = _note_generators
+
+    @property
+    def _generators(self) -> dict[str, Any] | None:
+        return self._rng.to_plain() if self._rng else None
 
     def stop_point(
         self, runner: Runner, loop: str

@@ -27,17 +27,25 @@ import torch
 from mmengine.runner import Runner
 
 from mmadapt import OOMRecoveryHook
+from mmadapt._recovery.checkpoint import _StopPointHook
 
-TARGET = 0.01
-# About as long as a step on a GPU. The hook's work is that of the full size.
-SHORT_STEPS = replace(step_models.RESNET, size=32)
+TARGET_SHARE, TARGET_SECONDS = 0.01, 1e-3
+# All of ResNet-50's modules with next to no arithmetic, as the host sees a run on a GPU.
+HOST_ONLY = replace(
+    step_models.RESNET,
+    size=32,
+    changes={
+        'model.backbone': dict(stem_channels=4, base_channels=2),
+        'model.head.in_channels': 64,
+    },
+)
 
 
 # name: (workload, accumulative_counts, whether gradients of earlier pieces are in place)
 MODELS: dict[str, tuple[step_models.Workload, int, bool]] = {
     'resnet50': (step_models.RESNET, 1, False),
-    'resnet50-32px': (SHORT_STEPS, 1, False),
-    'resnet50-32px-in-pieces': (SHORT_STEPS, 1, True),
+    'resnet50-host': (HOST_ONLY, 1, False),
+    'resnet50-host-in-pieces': (HOST_ONLY, 1, True),
     'resnet50-accumulating': (step_models.RESNET, 10**6, False),
     'retinanet-r18': (step_models.RETINANET, 1, False),
     'segformer-b0': (step_models.SEGFORMER, 1, False),
@@ -66,7 +74,7 @@ def now() -> float:
 
 def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     """The seconds of one step: with the hook's work, and the model's alone."""
-    model, inner = runner.model, []
+    model, inner, follower = runner.model, [], _StopPointHook()
 
     def timed_step(*args: Any, **kwargs: Any) -> Any:
         start = now()
@@ -79,12 +87,16 @@ def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     start = now()
     if hook is not None:
         hook.before_train_iter(runner, 0, batch)
-    model.train_step(batch, optim_wrapper=runner.optim_wrapper)
+    # Held, since freeing the logs frees the graph, which is none of the hook's work.
+    logs = model.train_step(batch, optim_wrapper=runner.optim_wrapper)
+    if hook is not None:
+        follower.after_train_iter(runner, batch_idx=0, data_batch=batch, outputs=logs)
     return now() - start, inner[0]
 
 
 def measure(name: str, rounds: int) -> bool:
-    batch_size = MODELS[name][0].batch_size
+    workload = MODELS[name][0]
+    batch_size, rounds = workload.batch_size, rounds * (20 if workload is HOST_ONLY else 1)
     hooks = dict(none=None, hook=OOMRecoveryHook(), limit=OOMRecoveryHook(memory_limit='1 TB'))
     times: dict[str, list[tuple[float, float]]] = {mode: [] for mode in hooks}
     with tempfile.TemporaryDirectory() as work_dir:
@@ -108,7 +120,8 @@ def measure(name: str, rounds: int) -> bool:
         f'| {end_to_end("hook")} | {end_to_end("limit")} |',
         flush=True,
     )
-    return own / step < TARGET or MODELS[name][0] is SHORT_STEPS
+    is_quick = own < TARGET_SECONDS or name not in ('resnet50', 'resnet50-host')
+    return is_quick and (own / step < TARGET_SHARE or workload is HOST_ONLY)
 
 
 def keep_freed_memory() -> None:
@@ -134,7 +147,7 @@ def main() -> None:
     print('| --- | --- | --- | --- | --- | --- |')
     over = [name for name in args.models or MODELS if not measure(name, args.rounds)]
     if over:
-        raise SystemExit(f'Own time is over {TARGET:.0%} for {", ".join(over)}.')
+        raise SystemExit(f'Own time is over 1%, or 1 ms on ResNet-50, for {", ".join(over)}.')
 
 
 if __name__ == '__main__':
