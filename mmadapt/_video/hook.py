@@ -229,9 +229,11 @@ class FrameCacheHook(Hook):
         cache = self._caches[mode] = build_cache(namespace, self._budget, loader.num_workers)
         self._reporters[mode] = Reporter(cache, runner.logger)
         cached = KeyedLoader(loader, CachedDataset(cache))
-        cached.collate_fn = SharedMemoryCollate(loader.collate_fn)
+        kept_bytes = 0.0
         if mode == 'train':
             cached.prefetch_factor = self.prefetch_factor(loader)
+            kept_bytes = self._spare_shared_memory / max(loader.num_workers, 1)
+        cached.collate_fn = SharedMemoryCollate(loader.collate_fn, kept_bytes)
         return cached
 
     def _join_folder(self, runner: Runner, seed: int) -> Budget:

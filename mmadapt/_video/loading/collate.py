@@ -12,8 +12,10 @@ import mmap
 import os
 import pickle
 import tempfile
+import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -22,28 +24,64 @@ from mmadapt._engine.loader import CollateWrapper
 
 # Smaller tensors travel in the pickle, so that a label which a metric keeps holds no frames alive.
 _INLINE_BYTES = 32 * 2**10
+_MOST_FILES = 64
+# The first byte of a file says whether the main process may still read it.
+_FREE, _IN_USE = b'\0', b'\1'
 
 
 class SharedMemoryCollate(CollateWrapper):
-    """Sends each batch from its worker as one file of shared memory."""
+    """Sends each batch from its worker as one file of shared memory.
+
+    Args:
+        collate: The user's function.
+        kept_bytes: How much each worker may keep in files to use again. New pages cost more than
+            the copy into them.
+    """
+
+    def __init__(self, collate: Callable[[list], Any], kept_bytes: float = 0) -> None:
+        super().__init__(collate)
+        self._kept_bytes = kept_bytes
+        self._files: list[IO[bytes]] = []  # Only workers fill their copies of it.
 
     def __call__(self, samples: list) -> Any:
         batch = self.collate(samples)
         if get_worker_info() is None:
             return batch
         try:
-            return _SharedBatch(batch)
+            file = self._free_file()
+            try:
+                return _SharedBatch(batch, file)
+            finally:
+                self._keep_or_close(file)
         except OSError:
             return batch  # No /dev/shm, as on macOS. torch has other ways.
 
+    def _free_file(self) -> IO[bytes]:
+        for file in self._files:
+            if os.pread(file.fileno(), 1, 0) == _FREE:
+                self._files.remove(file)
+                return file
+        return tempfile.TemporaryFile('w+b', dir='/dev/shm')
+
+    def _keep_or_close(self, file: IO[bytes]) -> None:
+        sizes = [os.fstat(each.fileno()).st_size for each in (file, *self._files)]
+        if sizes[0] and sum(sizes) <= self._kept_bytes and len(sizes) <= _MOST_FILES:
+            self._files.append(file)
+        else:
+            file.close()
+
 
 class _SharedBatch:
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, file: IO[bytes]) -> None:
         pickled = io.BytesIO()
-        with tempfile.TemporaryFile('wb', dir='/dev/shm') as file:
-            _Packer(pickled, file).dump(batch)
-            file.flush()
-            self._contents = pickled.getvalue(), DupFd(file.fileno()) if file.tell() else None
+        file.seek(mmap.PAGESIZE)
+        _Packer(pickled, file).dump(batch)
+        file.flush()
+        handle = None
+        if file.tell() > mmap.PAGESIZE:
+            os.pwrite(file.fileno(), _IN_USE, 0)
+            handle = DupFd(file.fileno())
+        self._contents = pickled.getvalue(), handle
 
     def __reduce__(self) -> tuple:
         return _unpack, self._contents
@@ -94,7 +132,16 @@ def _unpack(pickled: bytes, handle: Any) -> Any:
         descriptor = handle.detach()
         try:
             flags = mmap.MAP_SHARED | getattr(mmap, 'MAP_POPULATE', 0)
-            memory = memoryview(mmap.mmap(descriptor, 0, flags))
+            mapping = mmap.mmap(descriptor, 0, flags)
+            header = mmap.mmap(descriptor, 1)
         finally:
             os.close(descriptor)
+        # Every tensor of the batch, and every view of one, keeps the mapping alive.
+        weakref.finalize(mapping, _release, header, os.getpid()).atexit = False
+        memory = memoryview(mapping)
     return _Unpacker(pickled, memory).load()
+
+
+def _release(header: mmap.mmap, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child may drop its copy of a batch that is in use here.
+        header[:1] = _FREE

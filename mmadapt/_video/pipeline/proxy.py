@@ -91,12 +91,12 @@ class ProxyVideo:
         colour, wanted = Colour(*self._notes['colour']), set(indices)
         decoder: Any = av.CodecContext.create('h264', 'r')
         decoder.thread_count = 1
-        for packets in self._gops(wanted):
-            for frame in itertools.chain.from_iterable(map(decoder.decode, [*packets, None])):
-                if frame.pts in wanted:
-                    luma, *chroma = planes_of(frame)
-                    yield frame.pts, Picture([luma[:height, :width], *chroma], colour)
-            decoder.flush_buffers()
+        # Each GOP begins afresh by itself. A flush would make the decoder rebuild its tables.
+        packets = itertools.chain(*self._gops(wanted), [None])
+        for frame in itertools.chain.from_iterable(map(decoder.decode, packets)):
+            if frame.pts in wanted:
+                luma, *chroma = planes_of(frame)
+                yield frame.pts, Picture([luma[:height, :width], *chroma], colour)
 
     def _gops(self, wanted: set[int]) -> Iterator[list[Any]]:
         """In each GOP, the wanted frames' packets and those that they refer to."""
