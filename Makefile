@@ -17,7 +17,7 @@ SHELL = bash
 
 # Those that measure time come last, and want a machine with no other work.
 BENCHMARKS = settings peers nodes video-accuracy recipes recipe-batches reproduction memory \
-	accuracy overhead remedies resume video-scale video-speed probe-cost plans
+	accuracy overhead video-speed remedies remedies-tcmalloc resume video-scale probe-cost plans
 command.settings = python -u tools/audit_settings.py
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
@@ -29,6 +29,7 @@ command.memory = OMP_NUM_THREADS=1 python -u tools/benchmarks/memory.py
 command.accuracy = python -u tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
 command.overhead = python -u tools/benchmarks/recovery_overhead.py
 command.remedies = python -u tools/benchmarks/remedies.py
+command.remedies-tcmalloc = LD_PRELOAD=libtcmalloc_minimal.so.4 $(command.remedies)
 command.resume = python -u tools/benchmarks/resume.py
 command.video-scale = python -u tools/benchmarks/video/scale.py
 command.video-speed = python -u tools/benchmarks/video/speed.py $(if $(CLIPS),--clips "$(CLIPS)")

@@ -32,6 +32,7 @@ READS_ITERATION = '<iter>'
 HARMLESS = {
     'it only observes the run': """
         BadCaseAnalysisHook.interval PoseVisualizationHook.interval
+        TrainAugmentDetVisualizationHook.interval
         CheckInvalidLossHook.interval DetVisualizationHook.interval EmptyCacheHook.after_iter
         LoggerHook.interval LoggerHook.interval_exp_name MemoryProfilerHook.interval
         NaiveVisualizationHook.interval SegVisualizationHook.interval

@@ -141,8 +141,8 @@ _HOOKS_WITHOUT_SETTINGS = """
     PoseVisualizationHook PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook
     RTMOModeSwitchHook RuntimeInfoHook SegVisualizationHook SetAdaptiveMarginsHook SetEpochInfoHook
     StepPlanHook SwitchRecipeHook SwitchToDeployHook SyncBuffersHook SyncNormHook
-    TrackVisualizationHook VisualizationHook WarmupParamHook YOLOXModeSwitchHook
-    YOLOXPoseModeSwitchHook
+    TrackVisualizationHook TrainAugmentDetVisualizationHook VisualizationHook WarmupParamHook
+    YOLOXModeSwitchHook YOLOXPoseModeSwitchHook
 """
 HOOKS: Mapping[str, Row] = {
     **dict.fromkeys(_HOOKS_WITHOUT_SETTINGS.split(), Row()),

@@ -1,6 +1,6 @@
 """Memory against time for each exact remedy, beside with_cp=True and torch's save_on_cpu.
 
-Each figure is a share of the plain step's, on the same model and batch:
+Each figure is a share of the plain step's, which is timed before and after the others:
 
     memory  how far the step's peak rises above what stays between steps, gradients included
     time    the median of the steps that follow the one whose memory was measured
@@ -29,6 +29,7 @@ import torch
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
+from mmadapt._memory.limit import uses_tcmalloc
 from mmadapt._memory.meters import meter_for
 from mmadapt._step.remedies import exact_remedies
 
@@ -90,16 +91,15 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
 
     step(nullcontext)
     gc.freeze()
-    plain_bytes, plain_seconds = run(variants.pop('plain'))
-    print(f'{name}: {plain_bytes / 2**20:.0f} MiB, {plain_seconds:.2f} s', flush=True)
-    shares = {}
+    plain_bytes, seconds_before = run(variants.pop('plain'))
     # One after the other, as in a run: each leaves the heap in a state that the next would pay for.
-    for label, variant in variants.items():
-        used_bytes, seconds = run(variant)
+    results = {label: run(variant) for label, variant in variants.items()}
+    plain_seconds = (seconds_before + run(nullcontext)[1]) / 2
+    print(f'{name}: {plain_bytes / 2**20:.0f} MiB, {plain_seconds:.2f} s')
+    shares = {}
+    for label, (used_bytes, seconds) in results.items():
         shares[label] = used_bytes / plain_bytes, seconds / plain_seconds
-        print(
-            f'  {label:22} memory {shares[label][0]:.2f}  time {shares[label][1]:.2f}', flush=True
-        )
+        print(f'  {label:22} memory {shares[label][0]:.2f}  time {shares[label][1]:.2f}')
     return any(
         memory_share <= 0.5 and time_share <= MOST_TIME_AT_HALF_MEMORY
         for label, (memory_share, time_share) in shares.items()
@@ -110,13 +110,14 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
     parser.add_argument('models', nargs='*', metavar='MODEL', help=f'any of {", ".join(MODELS)}')
-    parser.add_argument('--rounds', type=int, default=3)
+    parser.add_argument('--rounds', type=int, default=2)
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f'unknown model {unknown.pop()!r}; choose from {", ".join(MODELS)}')
     if args.rounds < 1:
         parser.error('--rounds must be 1 or more')
     warnings.simplefilter('ignore')
+    print('malloc:', 'tcmalloc' if uses_tcmalloc() else "the C library's")
     with tempfile.TemporaryDirectory() as folder:
         slow = [name for name in args.models or MODELS if not measure(name, args.rounds, folder)]
     if slow:

@@ -53,6 +53,7 @@ TABLES = {
     '720p-records': dict(stock=Variant(2, 5), raw=Variant(12, 6), jpeg=Variant(12, 16)),
     'kinds': dict(stock=Variant(6, 4), raw=Variant(12, 13)),
 }
+DEFAULT_TABLES = ('256p', '720p', 'kinds')
 # SlowFast's samples are four times as large, so its windows are a quarter as long.
 SLOWFAST_EPOCHS = {'raw': 5, 'jpeg': 7}
 
@@ -166,7 +167,12 @@ def measure(table: str, scratch: Path, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
-    parser.add_argument('tables', nargs='*', metavar='TABLE', help=', '.join(TABLES))
+    parser.add_argument(
+        'tables',
+        nargs='*',
+        metavar='TABLE',
+        help=f'{", ".join(DEFAULT_TABLES)}, or on request 720p-records',
+    )
     parser.add_argument('--pipeline', nargs='+', choices=RECIPES, default=list(RECIPES))
     parser.add_argument('--only', nargs='+', choices=TABLES['256p'], help='variants beside stock')
     parser.add_argument('--clips', type=Path, help='a folder of videos (default: synthetic ones)')
@@ -175,7 +181,7 @@ def main() -> None:
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f'there is no table {unknown.pop()}')
     torch.set_num_threads(1)
-    for table in args.tables or TABLES:
+    for table in args.tables or DEFAULT_TABLES:
         with tempfile.TemporaryDirectory() as scratch:
             measure(table, Path(scratch), args)
 
