@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from mmadapt import AutoBatchSizeHook
+from tests.batch.test_scripted import loader_of, script
 from tests.batch.toys import Run, iteration_recipe, with_hook
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='the ranks are CPU processes')
@@ -80,3 +82,11 @@ def test_resuming_on_more_ranks_keeps_the_global_batch(ranks, one_rank):
 def test_a_global_batch_that_does_not_divide_stops_with_the_reason(ranks):
     for rank in ranks:
         assert 'global batch of 15' in rank['odd_error']
+
+
+def test_a_script_trains_and_resumes_on_two_ranks_as_on_one(ranks, tmp_path):
+    hook = AutoBatchSizeHook(mode='exact', base_batch_size=16)
+    alone = list(script(tmp_path, hook, loader=loader_of('object')).train().parameters())
+    for rank in ranks:
+        torch.testing.assert_close(rank['script'], alone, rtol=0, atol=1e-5)
+        torch.testing.assert_close(rank['resumed_script'], rank['script'], rtol=0, atol=0)

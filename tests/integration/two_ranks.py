@@ -10,9 +10,11 @@ import torch
 from mmengine.dist import barrier
 
 import mmadapt.compat  # noqa: F401
+from mmadapt import AutoBatchSizeHook
 from mmadapt._core.errors import AdaptError
 from tests.batch import toys
 from tests.batch.conftest import install_device
+from tests.batch.test_scripted import loader_of, script
 from tests.batch.toys import MIB, Run, SimulatedDevice, with_hook
 from tests.integration import recipes
 from tests.stack import HAS_OPS
@@ -117,6 +119,16 @@ def main():
     run = train(with_hook(static, max_scale=2), 'static')
     results['static'] = outcome(run)
     results['static_adapted'] = outcome(train(run.adapted_config, 'static_adapted'))
+
+    def run_script(name, **settings):
+        hook = AutoBatchSizeHook(mode='auto', base_batch_size=16, max_batch_size=4)
+        settings.update(launcher='pytorch', env_cfg=dict(dist_cfg=dict(backend='gloo')))
+        runner = script(FOLDER / name, hook, loader=loader_of('object'), **settings)
+        results[name] = [param.detach() for param in runner.train().parameters()]
+        barrier()
+
+    run_script('script')
+    run_script('resumed_script', resume=True, load_from=str(FOLDER / 'script/epoch_1.pth'))
 
     cfg = with_hook(toys.iteration_recipe())
     for name in ('even', 'odd'):
