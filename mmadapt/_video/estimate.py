@@ -149,8 +149,10 @@ def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
         else:
             space = f'{format_bytes(row["bytes_per_epoch"])} an epoch'
         fidelity = 'exact' if row['psnr_db'] is None else f'{row["psnr_db"]:.0f} dB'
+        gain = row['gain']
+        cpu = f'{gain:.1f}x less' if gain >= 1 else f'{1 / gain:.1f}x more'
         lines.append(
-            f'  format={name!r}: {row["gain"]:.1f}x less CPU than stock, '
+            f'  format={name!r}: {cpu} CPU than stock, '
             f'{row["hit_rate"]:.0%} hits, {space}, {fidelity}'
         )
     if 'proxy' not in data['formats']:

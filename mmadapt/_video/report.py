@@ -71,7 +71,8 @@ class Reporter:
     def _why_few_hits(self, recent: dict[str, float], *, first: bool) -> str:
         namespace, budget = self._cache.namespace, self._cache.budget
         job = budget.job
-        if shortage := budget.shortage():
+        has_room = 0 < max(job.epoch_bytes, job.val_bytes) <= budget.limit
+        if not (first and has_room) and (shortage := budget.shortage()):
             return shortage
         if recent['unshared'] > recent['samples'] / 2:
             return 'most samples gain nothing; see the warning'

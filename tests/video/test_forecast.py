@@ -73,6 +73,8 @@ def test_the_log_has_it_and_the_run_is_unchanged(workers, clips, tmp_path, monke
     without = run()
     monkeypatch.setattr(hook, 'compare_formats', estimate.compare_formats)
     runner = run()
-    assert re.search(r"format='proxy': [\d.]+x less CPU than stock, \d+% hits", log_of(runner))
+    assert re.search(
+        r"format='proxy': [\d.]+x (less|more) CPU than stock, \d+% hits", log_of(runner)
+    )
     assert seen(runner) == seen(without)
     assert runner.model.weight == without.model.weight

@@ -244,3 +244,10 @@ def test_a_long_run_over_a_few_videos_gets_its_first_batch_after_one_window(clip
     with pytest.raises(Stop):
         runner.train()
     assert len(records(cache)) == 2 * LONGEST_WINDOW
+
+
+def test_a_small_disk_is_not_blamed_for_the_first_pass(clips, tmp_path):
+    hook = dict(cache_hook(tmp_path), max_size='900TiB')
+    log = log_of(train(tmp_path, video_dataset(clips), [hook], epochs=1))
+    assert 'is short of room' in log
+    assert 'Few hits, because this is the first pass' in log
