@@ -15,16 +15,19 @@ tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tes
 SHELL = bash
 .SHELLFLAGS = -o pipefail -c
 
-# Those that measure time come last, and want a machine with no other work.
-BENCHMARKS = settings peers nodes video-accuracy recipes recipe-batches reproduction memory \
-	accuracy overhead video-speed remedies remedies-tcmalloc resume video-scale probe-cost plans
+# The untimed ones run side by side. The others want a machine with no other work.
+UNTIMED = reproduction fine-tuning video-accuracy accuracy recipes recipe-batches memory \
+	settings peers nodes
+TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans
+BENCHMARKS = $(UNTIMED) $(TIMED)
 command.settings = python -u tools/audit_settings.py
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
 command.video-accuracy = python -u tools/benchmarks/video/accuracy.py
 command.recipes = python -u tools/audit_recipes.py
 command.recipe-batches = python -u tools/audit_recipe_batches.py
-command.reproduction = python -u tools/benchmarks/reproduction.py
+command.reproduction = python -u tools/benchmarks/reproduction.py recipe
+command.fine-tuning = python -u tools/benchmarks/reproduction.py finetune
 command.memory = OMP_NUM_THREADS=1 python -u tools/benchmarks/memory.py
 command.accuracy = python -u tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
 command.overhead = python -u tools/benchmarks/recovery_overhead.py
@@ -59,7 +62,9 @@ lint: env
 
 # One that fails or misses its target does not hold up the rest.
 bench: env
-	@$(MAKE) --keep-going --jobs 1 --no-print-directory $(BENCHMARKS:%=bench-%)
+	@$(MAKE) --keep-going --no-print-directory --jobs 2 --output-sync $(UNTIMED:%=bench-%); \
+		untimed=$$?; \
+		$(MAKE) --keep-going --no-print-directory --jobs 1 $(TIMED:%=bench-%) && exit $$untimed
 
 bench-%: env
 	@mkdir -p work_dirs/benchmarks
