@@ -3,8 +3,9 @@ PYTHON ?= python3
 MODE ?= auto
 BIN = .envs/$(STACK)/bin
 
-# Packages in ~/.local would shadow the stack's own.
-RUN = PYTHONNOUSERSITE=1 PATH="$(CURDIR)/$(BIN):$$PATH"
+# Packages in ~/.local would shadow the stack's own. Much of a stack comes without bytecode, and
+# compiling it anew would double the start of each process.
+RUN = PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH"
 
 # What a new torch or mmengine breaks first: contracts, ranks, resuming and the cache.
 tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine \

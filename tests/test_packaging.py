@@ -19,7 +19,8 @@ print(json.dumps([[d.metadata['Name'], d.version] for d in importlib.metadata.di
 IMPORT_ALONE = """
 import importlib, sys
 
-for name in ('mmcv', 'mmpretrain', 'mmdet', 'mmseg', 'mmaction', 'av', 'decord', 'safetensors'):
+toolboxes = 'mmpretrain', 'mmdet', 'mmseg', 'mmaction', 'mmpose', 'mmyolo'
+for name in ('mmcv', *toolboxes, 'av', 'decord', 'safetensors'):
     sys.modules[name] = None  # as if it were not installed
 import mmengine.hub, mmengine.runner
 

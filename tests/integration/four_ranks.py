@@ -83,7 +83,8 @@ def yolov3(digits):
         neck=dict(in_channels=[80, 24, 8], out_channels=[8, 8, 8]),
         bbox_head=dict(in_channels=[8, 8, 8], out_channels=[8, 8, 8], num_classes=10),
     )
-    cfg.train_dataloader.dataset.pipeline = DETECT
+    # At 64 pixels the last BatchNorms see 8 values, and magnify a sum's rounding a thousandfold.
+    cfg.train_dataloader.dataset.pipeline[2] = dict(type='Resize', scale=(160, 160))
     cfg.train_cfg.max_epochs = 1
     cfg.param_scheduler[0].end = 400
     return cfg
