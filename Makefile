@@ -47,7 +47,7 @@ demo: env
 	@$(RUN) python tools/demo.py $(MODE)
 
 test: env
-	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' -rfEs \
+	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' -rfEs --durations 10 \
 		$(tests.$(STACK)) $(PYTEST_ARGS)
 
 test-gpu: env

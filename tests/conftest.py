@@ -20,6 +20,9 @@ def pytest_runtest_setup(item):
         pytest.skip('needs a CUDA device')
     if item.get_closest_marker('ops') and not HAS_OPS:
         pytest.skip("needs mmcv's compiled ops")
+    # Each data set and trial collects garbage, which takes a second with all toolboxes in sight.
+    gc.collect()
+    gc.freeze()
 
 
 def isolate_mmengine_globals():
