@@ -1,6 +1,5 @@
 """Runs that stop and resume, as ``mmadapt train`` starts them. The OOMs here are simulated."""
 
-import gc
 import uuid
 from pathlib import Path
 
@@ -20,13 +19,10 @@ MODEL = dict(type=f'{__name__}.Net')
 
 @pytest.fixture
 def quick_runs(monkeypatch):
-    """Leave out the plot, asking git for a hash, and collections over all that is imported."""
+    """Leave out the plot, and asking git for a hash."""
     monkeypatch.setattr('mmadapt._batch.hook.plot_trials', lambda *_: None)
     for module in ('runner.runner', 'hooks.runtime_info_hook'):
         monkeypatch.setattr(f'mmengine.{module}.get_git_hash', str)
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Net(toys.Net):

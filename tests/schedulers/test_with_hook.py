@@ -1,6 +1,5 @@
 """The two schedulers when AutoBatchSizeHook changes the batch size from 4."""
 
-import gc
 import math
 from fractions import Fraction
 
@@ -9,14 +8,6 @@ import pytest
 import mmadapt.compat  # noqa: F401  (recent torch cannot resume without it)
 
 from .harness import BASE_LR, COSINE, EXPONENTIAL, RECIPES, config, half_cosine, train
-
-
-@pytest.fixture(autouse=True)
-def quick_garbage_collection():
-    """The probe collects several times; spare it a walk over everything that is imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def adapted(work_dir, scheduler, size, **overrides):
