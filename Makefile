@@ -16,11 +16,11 @@ tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tes
 SHELL = bash
 .SHELLFLAGS = -o pipefail -c
 
-# The untimed ones run side by side. The others want a machine with no other work.
+# The timed ones want a machine with no other work. The rest run side by side.
+TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans
 UNTIMED = reproduction fine-tuning video-accuracy accuracy recipes recipe-batches memory \
 	settings peers nodes
-TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans
-BENCHMARKS = $(UNTIMED) $(TIMED)
+BENCHMARKS = $(TIMED) $(UNTIMED)
 command.settings = python -u tools/audit_settings.py
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
@@ -63,9 +63,9 @@ lint: env
 
 # One that fails or misses its target does not hold up the rest.
 bench: env
-	@$(MAKE) --keep-going --no-print-directory --jobs 2 --output-sync $(UNTIMED:%=bench-%); \
-		untimed=$$?; \
-		$(MAKE) --keep-going --no-print-directory --jobs 1 $(TIMED:%=bench-%) && exit $$untimed
+	@$(MAKE) --keep-going --no-print-directory --jobs 1 $(TIMED:%=bench-%); timed=$$?; \
+		$(MAKE) --keep-going --no-print-directory --jobs 2 --output-sync $(UNTIMED:%=bench-%) \
+		&& exit $$timed
 
 bench-%: env
 	@mkdir -p work_dirs/benchmarks
