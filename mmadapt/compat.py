@@ -88,23 +88,10 @@ def _allow_checkpoint_contents() -> bool:
         for module in ('numpy.core.multiarray', 'numpy._core.multiarray'):
             allowed.append((constructor, f'{module}.{constructor.__name__}'))  # type: ignore[union-attr]
     one_cycle = f'{OneCycleParamScheduler.__module__}.{OneCycleParamScheduler.__name__}'
-    allowed.append((_OneCycleCurves, one_cycle))
-    allowed.append((_checkpoint_getattr, 'builtins.getattr'))
+    allowed.append((engine.OneCycleCurves, one_cycle))
+    allowed.append((engine.checkpoint_getattr, 'builtins.getattr'))
     torch.serialization.add_safe_globals(allowed)
     return True
-
-
-class _OneCycleCurves:
-    """Stands in for the scheduler's class, which a checkpoint names only to reach its curve."""
-
-
-def _checkpoint_getattr(owner: object, name: str) -> Any:
-    """Stand in for ``getattr``, which pickle uses to name a method and which reaches anything."""
-    if owner is HistoryBuffer and name in ('min', 'max', 'mean', 'current'):
-        return getattr(owner, name)
-    if owner is _OneCycleCurves and name in ('_annealing_cos', '_annealing_linear'):
-        return getattr(OneCycleParamScheduler, name)
-    raise RuntimeError(f'Safe loading does not allow a checkpoint to read {name!r} of {owner!r}.')
 
 
 def _restore_numpy_names() -> bool:

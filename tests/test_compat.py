@@ -14,7 +14,7 @@ from mmengine.runner import Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 from mmadapt import compat
-from mmadapt._engine import import_repairs
+from mmadapt._engine import import_repairs, repairs
 from tests.cli import toy
 from tests.stack import IS_ONEDL, needs
 
@@ -150,6 +150,32 @@ def test_the_state_of_a_one_cycle_schedule_loads(tmp_path, curve):
     optimizer = torch.optim.SGD(toy.Model().parameters(), lr=0.1)
     state = OneCycleLR(optimizer, eta_max=1, total_steps=9, anneal_strategy=curve).state_dict()
     assert reload_checkpoint(state, tmp_path / 'a.pth') == state
+
+
+@pytest.fixture(params=['real getattr', 'stand-in'])
+def either_getattr(request, monkeypatch):
+    """OneDL's loader allows both under one name, and which of them wins varies by process."""
+    from torch import _weights_only_unpickler as unpickler
+
+    allowed = unpickler._get_user_allowed_globals
+    winner = getattr if request.param == 'real getattr' else repairs.checkpoint_getattr
+    monkeypatch.setattr(
+        unpickler, '_get_user_allowed_globals', lambda: allowed() | {'builtins.getattr': winner}
+    )
+
+
+@safe_loading
+def test_checkpoints_load_with_either_getattr(tmp_path, either_getattr):
+    optimizer = torch.optim.SGD(toy.Model().parameters(), lr=0.1)
+    state = OneCycleLR(optimizer, eta_max=1, total_steps=9).state_dict()
+    loaded = reload_checkpoint([state, HistoryBuffer([1.0, 3.0], [1, 1])], tmp_path / 'a.pth')
+    assert loaded[0] == state
+    assert loaded[1].statistics('mean') == 2
+
+
+@pytest.mark.skipif(not IS_ONEDL, reason="only the fork's loader falls back")
+def test_the_forks_loader_keeps_loading_what_it_loads_alone(tmp_path, either_getattr):
+    assert reload_checkpoint(HistoryBuffer.update, tmp_path / 'a.pth') is HistoryBuffer.update
 
 
 @safe_loading

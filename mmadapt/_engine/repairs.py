@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import pickle
 from collections.abc import Callable
 from importlib.metadata import distributions
 from typing import Any
@@ -15,7 +16,9 @@ import mmengine.hub.hub
 import mmengine.utils.package_utils
 import torch
 from mmengine.config.utils import MODULE2PACKAGE
+from mmengine.logging import HistoryBuffer
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.optim import OneCycleParamScheduler
 from mmengine.registry import MODEL_WRAPPERS
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.nn.parallel import DistributedDataParallel
@@ -129,3 +132,23 @@ def _wrap_cpu_model(
         wrapper_cfg['device_ids'] = None
     module = revert_sync_batchnorm(model)
     return MODEL_WRAPPERS.build(wrapper_cfg, default_args=dict(module=module))
+
+
+class OneCycleCurves:
+    """Stands in for the scheduler's class, which a checkpoint names only to reach its curve."""
+
+    _annealing_cos = staticmethod(OneCycleParamScheduler._annealing_cos)
+    _annealing_linear = staticmethod(OneCycleParamScheduler._annealing_linear)
+
+
+def checkpoint_getattr(owner: object, name: str) -> Any:
+    """Stand in for ``getattr``, which pickle uses to name a method and which reaches anything.
+
+    OneDL's mmengine allows the real one too, and torch picks either by its hash. So a checkpoint
+    must load with both, and the error must be the one on which that loader falls back.
+    """
+    if owner is HistoryBuffer and name in ('min', 'max', 'mean', 'current'):
+        return getattr(owner, name)
+    if owner is OneCycleCurves and name in ('_annealing_cos', '_annealing_linear'):
+        return getattr(owner, name)
+    raise pickle.UnpicklingError(f'Safe loading does not allow reading {name!r} of {owner!r}.')
