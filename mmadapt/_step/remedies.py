@@ -115,7 +115,7 @@ def _start_offloading(model: nn.Module, stack: ExitStack) -> Offloading:
 def _ladder(device: torch.device) -> list[_ExactRemedy]:
     # Across PCIe, moving an activation costs more than computing it. Into the page cache, less.
     both = [RecomputeAndOffload()] if has_own_memory(device) else []
-    return [Recompute(30), Recompute(100), *both, Offload()]
+    return [Recompute(30), Recompute(60), Recompute(100), *both, Offload()]
 
 
 def exact_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:

@@ -72,7 +72,7 @@ def test_random_failures_change_no_bit(tmp_path, recipe):
     assert phases == {'forward', 'backward'}
 
 
-@pytest.mark.parametrize('remedy', ['recompute 30%', 'recompute 100%', 'offload'])
+@pytest.mark.parametrize('remedy', ['recompute 30%', 'recompute 60%', 'recompute 100%', 'offload'])
 def test_the_cheapest_remedy_that_fits_is_named_and_left_when_memory_returns(tmp_path, remedy):
     short = needs(remedy, 'backward')
     faults = Faults(lambda *where: 2 <= runner.iter < 6 and short.when(*where))

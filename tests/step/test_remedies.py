@@ -20,7 +20,7 @@ from mmadapt._step import offload_stores
 from mmadapt._step.remedies import backup_bytes, exact_remedies, parse_remedy, stronger_remedies
 
 CPU = torch.device('cpu')
-REMEDIES = ['recompute 30%', 'recompute 100%', 'recompute and offload', 'offload']
+REMEDIES = ['recompute 30%', 'recompute 60%', 'recompute 100%', 'recompute and offload', 'offload']
 DEVICES = ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)]
 WIDTH, ROWS = 64, 512  # an activation is 128 KiB
 
@@ -213,9 +213,10 @@ def activations_alive(*remedies, make_model=lambda: Net(depth=8)):
 
 
 def test_each_remedy_holds_less_than_the_one_before():
-    counts = [activations_alive(), *map(activations_alive, REMEDIES)]
-    assert counts[0] > counts[1] > counts[2] > counts[3] >= counts[4]
-    assert counts[2] <= counts[0] / 3
+    plain = activations_alive()
+    some, most, everything, both, offload = map(activations_alive, REMEDIES)
+    assert plain > some > most > everything > both >= offload
+    assert everything <= plain / 3
 
 
 def test_bare_layers_are_recomputed_in_runs():
