@@ -1,9 +1,10 @@
 """Memory against time for each exact remedy, beside with_cp=True and torch's save_on_cpu.
 
-Each figure is a share of the plain step's, which is timed before and after the others:
+Each round runs every remedy, between two runs of the plain step. A figure is the median over the
+rounds of its share of the plain step's:
 
     memory  how far the step's peak rises above what stays between steps, gradients included
-    time    the median of the steps that follow the one whose memory was measured
+    time    the mean of the two steps that follow the one whose memory was measured
 
 with_cp is set on every module that has the option. save_on_cpu runs on a GPU only, since on the
 CPU it moves nothing.
@@ -15,7 +16,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import statistics
 import tempfile
 import time
 import warnings
@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import step_models
 import torch
 
@@ -56,7 +57,7 @@ def with_cp(model: Any) -> Iterator[None]:
 
 
 def variants_for(model: Any, device: torch.device) -> dict[str, Variant]:
-    variants: dict[str, Variant] = {'plain': nullcontext}
+    variants: dict[str, Variant] = {}
     for remedies in exact_remedies(device):
         variants[', '.join(map(str, remedies))] = StepPlan(remedies=remedies).remedies_applied
     if any(hasattr(module, 'with_cp') for module in model.modules()):
@@ -87,19 +88,27 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
         resting = meter.peak_bytes()
         step(variant)
         used_bytes = meter.peak_bytes() - resting
-        return used_bytes, statistics.median(step(variant) for _ in range(rounds))
+        return used_bytes, (step(variant) + step(variant)) / 2
 
     step(nullcontext)
     gc.freeze()
-    plain_bytes, seconds_before = run(variants.pop('plain'))
-    # One after the other, as in a run: each leaves the heap in a state that the next would pay for.
-    results = {label: run(variant) for label, variant in variants.items()}
-    plain_seconds = (seconds_before + run(nullcontext)[1]) / 2
+    plain = [run(nullcontext)]
+    by_round: dict[str, list[np.ndarray]] = {label: [] for label in variants}
+    for _ in range(rounds):
+        # Several steps of each: one leaves the heap in a state that the next would pay for.
+        results = {label: run(variant) for label, variant in variants.items()}
+        plain.append(run(nullcontext))
+        for label, result in results.items():
+            by_round[label].append(result / np.mean(plain[-2:], axis=0))
+    plain_bytes, plain_seconds = np.median(plain, axis=0)
     print(f'{name}: {plain_bytes / 2**20:.0f} MiB, {plain_seconds:.2f} s')
-    shares = {}
-    for label, (used_bytes, seconds) in results.items():
-        shares[label] = used_bytes / plain_bytes, seconds / plain_seconds
-        print(f'  {label:22} memory {shares[label][0]:.2f}  time {shares[label][1]:.2f}')
+    shares = {label: np.median(each, axis=0) for label, each in by_round.items()}
+    for label, (memory_share, time_share) in shares.items():
+        times = [each[1] for each in by_round[label]]
+        print(
+            f'  {label:22} memory {memory_share:.2f}  time {time_share:.2f} '
+            f'({min(times):.2f} to {max(times):.2f})'
+        )
     return any(
         memory_share <= 0.5 and time_share <= MOST_TIME_AT_HALF_MEMORY
         for label, (memory_share, time_share) in shares.items()
@@ -110,7 +119,7 @@ def measure(name: str, rounds: int, work_dir: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
     parser.add_argument('models', nargs='*', metavar='MODEL', help=f'any of {", ".join(MODELS)}')
-    parser.add_argument('--rounds', type=int, default=2)
+    parser.add_argument('--rounds', type=int, default=3)
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f'unknown model {unknown.pop()!r}; choose from {", ".join(MODELS)}')
