@@ -4,7 +4,7 @@ Importing this package registers its hooks and schedulers, and patches nothing.
 """
 
 from mmadapt._batch.hook import AutoBatchSizeHook
-from mmadapt._batch.plan_hook import StepPlanHook
+from mmadapt._batch.plan.hook import StepPlanHook
 from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._schedulers.warmup import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._video.hook import FrameCacheHook

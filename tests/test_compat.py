@@ -14,7 +14,8 @@ from mmengine.runner import Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 from mmadapt import compat
-from mmadapt._engine import import_repairs, repairs
+from mmadapt.compat import _mmengine as repairs
+from mmadapt.compat import _toolboxes as import_repairs
 from tests.cli import toy
 from tests.stack import IS_ONEDL, needs
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from mmengine import Config
 
-from mmadapt._engine.lr_trace import trace_lrs
+from mmadapt._cli.lr_trace import trace_lrs
 from tests.batch.toys import Run, epoch_recipe
 
 ROOT = Path(__file__).parents[1]

@@ -27,13 +27,13 @@ from mmengine.registry import DefaultScope
 import mmadapt.compat  # noqa: F401
 from mmadapt import AutoBatchSizeHook
 from mmadapt._batch.decision import Choice, Decision
-from mmadapt._batch.planned_recipe import planned_recipe
+from mmadapt._batch.plan.inheritance import read_inheritance
+from mmadapt._batch.plan.planned_recipe import planned_recipe
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import choose_target
 from mmadapt._core.origin import RecipeBatch, find_recipe_batch
 from mmadapt._core.recipe import check_supported, configured_batch_size, with_batch_size
 from mmadapt._engine.config import read_recipe
-from mmadapt._engine.inheritance import read_inheritance
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tools.audit_recipes import config_files, trace

@@ -25,12 +25,12 @@ from mmengine.registry import DefaultScope
 from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
 import mmadapt.compat  # noqa: F401
+from mmadapt._cli.lr_trace import trace_lrs
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import check_supported, configured_batch_size
 from mmadapt._core.rescale import rescale
 from mmadapt._engine.config import lineage, read_recipe
-from mmadapt._engine.lr_trace import trace_lrs
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 TOOLBOXES = ('mmpretrain', 'mmdet', 'mmseg', 'mmaction')
 SCALES = (0.25, 4.0)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from mmadapt._core.rulebook import table_row
 from mmadapt._core.rules import AUDITED_PACKAGES, LOOKS_BATCH_DEPENDENT
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 # The folders with what a training config can build. Transforms see one sample at a time.
 FOLDERS = ('models', 'model', 'cnn', 'ops', 'structures', 'engine', 'hooks', 'optim', 'testing')

@@ -1,1 +1,1 @@
-"""Choosing the batch size, and surviving when memory runs out anyway."""
+"""AutoBatchSizeHook and StepPlanHook: fitting a run to the device."""

@@ -15,29 +15,31 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from mmadapt._batch import advice, plan_report, report, resume
+from mmadapt._batch import report, resume
+from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.decision import Choice, Decision, units_of
-from mmadapt._batch.largest_batch import choose_largest_batch
 from mmadapt._batch.options import RECIPE_MODES, Options
-from mmadapt._batch.plan_hook import StepPlanHook
-from mmadapt._batch.planned_recipe import add_recovery, planned_recipe
+from mmadapt._batch.plan import explanation
+from mmadapt._batch.plan.hook import StepPlanHook
+from mmadapt._batch.plan.planned_recipe import add_recovery, planned_recipe
+from mmadapt._batch.plan.recipe_batch import choose_plan, recipe_batch_of
 from mmadapt._batch.plot import plot_trials
-from mmadapt._batch.recipe_batch import choose_plan, recipe_batch_of
+from mmadapt._batch.rescale import advice
+from mmadapt._batch.rescale.largest_batch import choose_largest_batch
 from mmadapt._core.edits import MARK_KEY
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
-from mmadapt._engine import adapt
 from mmadapt._engine.config import fallback_without_mmadapt, plain_changes, publish_config
-from mmadapt._engine.fast_resume import skip_trained_batches
-from mmadapt._engine.progress import DECISION_KEY
-from mmadapt._engine.resume_hook import ResumeHook
-from mmadapt._engine.rng import preserve_rng
-from mmadapt._engine.schedule import resumed_state
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory import host
 from mmadapt._memory.limit import trim_heap
 from mmadapt._memory.meters import CpuMeter, Meter, meter_for
+from mmadapt._resume.hook import ResumeHook
+from mmadapt._resume.record import DECISION_KEY
+from mmadapt._resume.schedule import resumed_state
+from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._state.rng import preserve_rng
 
 # On the CPU, malloc keeps freed memory in pieces that a step of another shape cannot use, and a run
 # would creep past its limit. The heap is trimmed when it holds this share of the ceiling.
@@ -143,7 +145,7 @@ class AutoBatchSizeHook(Hook):
         if len(run.hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
         mode = earlier.mode if earlier else self._options.mode
-        adapt.check_runner(runner, rescales=mode not in RECIPE_MODES)
+        rebuild.check_runner(runner, rescales=mode not in RECIPE_MODES)
         with preserve_rng():
             self._adapt(run, earlier, checkpoint)
 
@@ -178,7 +180,7 @@ class AutoBatchSizeHook(Hook):
             if earlier is not None and run.is_scripted:
                 self._publish(runner, earlier, None)
             elif earlier is not None:
-                rescaled = adapt.rescale_run(runner, configured_batch_size(run.recipe), 1.0, 1.0)
+                rescaled = rebuild.rescale_run(runner, configured_batch_size(run.recipe), 1.0, 1.0)
                 ResumeHook.of(runner).review(runner, rescaled, ())
                 self._publish(runner, resume.with_config(earlier, rescaled.config), rescaled)
         elif options.mode in RECIPE_MODES:
@@ -215,7 +217,7 @@ class AutoBatchSizeHook(Hook):
                 'supports CUDA, and the CPU under Linux. Elsewhere, give StepPlanHook a plan.'
             )
         if checkpoint is None and not run.is_scripted:
-            adapt.check_optimizers(runner)
+            rebuild.check_optimizers(runner)
         self.choice = choice = choose_plan(run, meter, options, earlier)
         decision = self._completed(run, choice.decision)
         decision.options = {name: getattr(options, name) for name in _PLAN_OPTIONS}
@@ -234,7 +236,7 @@ class AutoBatchSizeHook(Hook):
         hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
         hook.install(runner, checkpoint, **choice.loader_options)
-        plan_report.log_choice(run, choice)
+        explanation.log_choice(run, choice)
 
     def _resize(self, run: RunnerView) -> None:
         runner, options = run.runner, self._options
@@ -254,11 +256,11 @@ class AutoBatchSizeHook(Hook):
                 'the run as it is configured. It supports CUDA, and the CPU under Linux.'
             )
             return
-        adapt.check_optimizers(runner)
+        rebuild.check_optimizers(runner)
         advice.warn_of_another_base(run, options, recipe_batch_of(run, None))
         self.choice = choose_largest_batch(run, meter, options)
         decision = self._completed(run, self.choice.decision)
-        rescaled = adapt.rescale_run(
+        rescaled = rebuild.rescale_run(
             runner, decision.batch_size, decision.scale, decision.lr_factor, rules=options.rules
         )
         self._apply(runner, decision, rescaled, None)
@@ -272,7 +274,7 @@ class AutoBatchSizeHook(Hook):
         rescaled: Rescaled,
         checkpoint: dict[str, Any] | None,
     ) -> None:
-        adapt.adapt_runner(runner, rescaled, checkpoint)
+        rebuild.adapt_runner(runner, rescaled, checkpoint)
         decision.changes = decision.changes or plain_changes(rescaled.changes)
         self._publish(runner, decision, rescaled)
 

@@ -10,18 +10,18 @@ from typing import Any
 from mmengine.dist import get_world_size
 from mmengine.runner import Runner
 
+from mmadapt._batch.adapt.rebuild import rescale_run
 from mmadapt._batch.decision import Decision, units_of
 from mmadapt._core.edits import MARK_KEY, find_edits
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size, parse_dumped_config, setting_of
 from mmadapt._core.rescale import Rescaled
 from mmadapt._core.scaling import LR_EXPONENTS, lr_factor
-from mmadapt._engine.adapt import rescale_run
 from mmadapt._engine.config import read_recipe
-from mmadapt._engine.edits import NEW_RUN
-from mmadapt._engine.progress import DECISION_KEY
-from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.view import RunnerView
+from mmadapt._resume.edits import NEW_RUN
+from mmadapt._resume.hook import ResumeHook
+from mmadapt._resume.record import DECISION_KEY
 
 _SCHEDULE = ('train_cfg', 'param_scheduler', 'optim_wrapper')
 

@@ -13,7 +13,7 @@ from mmengine.device import get_device
 
 from mmadapt import compat
 from mmadapt._core.sizes import format_bytes
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 from mmadapt._memory.meters import meter_for
 
 _TOOLBOXES = ('mmpretrain', 'mmdet', 'mmseg', 'mmaction', 'mmpose', 'mmyolo')

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mmadapt._cli.build_errors import unknown_name
 from mmadapt._core.errors import AdaptError
-from mmadapt._engine.build_errors import unknown_name
 
 # A disk with less than this left counts as full: small writes can fail before it reads 0.
 _FULL_BYTES = 2**20

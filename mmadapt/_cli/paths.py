@@ -9,7 +9,7 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmadapt._cli.mistakes import did_you_mean
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 
 def locate(name: str, kind: str, *, inside: str = '') -> Path:

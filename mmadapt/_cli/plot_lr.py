@@ -15,12 +15,12 @@ from mmengine.runner import Runner
 
 from mmadapt._cli.batch_size import batch_size_hooks
 from mmadapt._cli.config import add_config_arguments, load_config
+from mmadapt._cli.lr_hooks import HookCannotRunError, follow_hooks, lr_hook_specs
+from mmadapt._cli.lr_trace import Follow, is_epoch_based, scheduler_cfgs, trace_lrs
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
 from mmadapt._core.recipe import type_name
 from mmadapt._core.sizes import is_unset
-from mmadapt._engine.lr_hooks import HookCannotRunError, follow_hooks, lr_hook_specs
-from mmadapt._engine.lr_trace import Follow, is_epoch_based, scheduler_cfgs, trace_lrs
 
 _NOT_DRAWN = 'The real LR may differ from the drawn one:'
 

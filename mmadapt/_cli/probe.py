@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt import AutoBatchSizeHook, FrameCacheHook
-from mmadapt._batch import plan_report
+from mmadapt._batch.plan import explanation
 from mmadapt._cli.batch_size import (
     add_batch_size_arguments,
     apply_batch_size_arguments,
@@ -100,7 +100,7 @@ def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
     loader = rebuild_loader(runner, with_batch_size(spec, size), run.loader())
     loader_speed = size * _batches_per_second(loader)
     starved = loader_speed < device_speed
-    seconds = plan_report.training_seconds(run, choice) * max(device_speed / loader_speed, 1)
+    seconds = explanation.training_seconds(run, choice) * max(device_speed / loader_speed, 1)
     result = {
         **decision.to_plain(),
         'adapted_config': os.path.join(runner.work_dir, 'adapted_config.py'),
@@ -112,9 +112,9 @@ def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
     }
     if decision.recipe:
         lines = [
-            plan_report.describe_origin(RecipeBatch(**decision.recipe)),
-            *plan_report.describe_plans(decision),
-            f'{plan_report.describe_plan(choice)} The config for it is {result["adapted_config"]}',
+            explanation.describe_origin(RecipeBatch(**decision.recipe)),
+            *explanation.describe_plans(decision),
+            f'{explanation.describe_plan(choice)} The config for it is {result["adapted_config"]}',
         ]
     else:
         lines = [
@@ -123,7 +123,7 @@ def _probe(cfg: Config) -> tuple[dict[str, Any], list[str]]:
         ]
     lines += [
         f'The device takes {device_speed:.1f} samples/s and the loader gives {loader_speed:.1f}. '
-        f'Training will take about {plan_report.format_duration(seconds)}, without validation.',
+        f'Training will take about {explanation.format_duration(seconds)}, without validation.',
         f'The bottleneck is the {result["bottleneck"]}. {result["advice"]}',
     ]
     if cache := forecast(runner):

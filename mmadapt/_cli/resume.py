@@ -9,8 +9,8 @@ from typing import Any
 from mmengine.runner import Runner
 
 from mmadapt import AutoBatchSizeHook
-from mmadapt._engine.resume_hook import ResumeHook
 from mmadapt._engine.view import RunnerView
+from mmadapt._resume.hook import ResumeHook
 
 _SETTINGS_OF_FLAGS = {
     'amp': ('optim_wrapper.type', 'optim_wrapper.loss_scale'),

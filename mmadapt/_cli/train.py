@@ -16,11 +16,11 @@ from mmadapt._cli.launcher import (
     apply_launcher_arguments,
     close_process_group,
 )
+from mmadapt._cli.lr_trace import scheduler_cfgs
 from mmadapt._cli.resume import make_resumable, overridden_settings
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
 from mmadapt._core.recipe import type_name
-from mmadapt._engine.lr_trace import scheduler_cfgs
 
 
 def add_parser(subparsers: Any) -> None:

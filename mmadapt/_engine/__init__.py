@@ -1,1 +1,1 @@
-"""The only code that touches the private attributes of mmengine."""
+"""What several features need of mmengine."""

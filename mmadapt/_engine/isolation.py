@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from mmadapt import _torch
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.datasets import describe_sample
-from mmadapt._engine.snapshot import snapshot_of
+from mmadapt._state.snapshot import snapshot_of
 
 T = TypeVar('T')
 # The work calls this with an index before it reads that sample, and with None after.

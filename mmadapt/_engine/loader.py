@@ -15,8 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from mmadapt import _torch
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.config import class_names
-from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
+from mmadapt._state.rng import preserve_rng
 
 
 def install_train_loader(runner: Runner, loader: DataLoader) -> None:

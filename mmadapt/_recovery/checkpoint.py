@@ -11,13 +11,13 @@ from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import Runner
 
-from mmadapt._engine import mid_epoch
-from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.optim import wrappers_of
-from mmadapt._engine.resume_hook import ResumeHook
-from mmadapt._engine.rng import RngState
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
+from mmadapt._resume import mid_epoch
+from mmadapt._resume.hook import ResumeHook
+from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._state.rng import RngState
 from mmadapt._step.backup import TensorCopies
 
 

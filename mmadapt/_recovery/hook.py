@@ -24,14 +24,14 @@ from mmadapt._recovery.backoff import Backoff
 from mmadapt._recovery.checkpoint import CheckpointOnStop
 from mmadapt._recovery.errors import OOMRecoveryError
 from mmadapt._recovery.retry import Retries
+from mmadapt._recovery.steps.base import EvalStep, Limit, Step
+from mmadapt._recovery.steps.metric import MetricStep
+from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._recovery.stop_signal import StopSignal
 from mmadapt._step.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
-from mmadapt._step.metric_step import MetricStep
 from mmadapt._step.offload_stores import release_pinned_memory
-from mmadapt._step.step import EvalStep, Limit, Step
-from mmadapt._step.train_step import TrainStep
 
 _LOOP_NAMES = {'train': 'training', 'val': 'validation', 'test': 'test'}
 _REMEDIES = ('auto', 'exact', 'split')

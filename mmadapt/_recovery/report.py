@@ -9,7 +9,7 @@ from mmengine.structures import BaseDataElement
 from mmadapt import _torch
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.datasets import FILE_KEYS
-from mmadapt._engine.mid_epoch import replay_batch_indices
+from mmadapt._resume.mid_epoch import replay_batch_indices
 from mmadapt._step.micro_batches import sample_lists
 
 _MOST_FILES = 4

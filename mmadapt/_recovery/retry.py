@@ -16,10 +16,10 @@ from mmadapt._core.plan import WHOLE, Remedy, StepPlan
 from mmadapt._memory.limit import release_cached_memory
 from mmadapt._memory.oom import RemedyError, is_from_backend, is_out_of_memory
 from mmadapt._recovery.backoff import Backoff
+from mmadapt._recovery.steps.base import SplitFirstError, Stage, Step
+from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.remedies import stronger_remedies
-from mmadapt._step.step import SplitFirstError, Stage, Step
-from mmadapt._step.train_step import TrainStep
 
 # Pressure from outside comes and goes, so one failure does not prove that a sample is too large.
 TRIES_PER_SAMPLE = 5

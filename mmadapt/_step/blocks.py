@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mmadapt import _torch
-from mmadapt._engine.rng import RngState, preserve_rng
+from mmadapt._state.rng import RngState, preserve_rng
 
 # A block's activations are all alive while it is recomputed, so it must not be most of the model.
 _MOST_LAYERS = 16

@@ -6,8 +6,8 @@ from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.datasets import leaf_datasets
-from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
+from mmadapt._state.rng import preserve_rng
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import Forecast, compare_formats, no_forecast
 from mmadapt._video.hook import FrameCacheHook

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader
 
 from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes, parse_flag
 from mmadapt._engine.datasets import leaf_datasets
-from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
-from mmadapt._engine.rng import preserve_rng
 from mmadapt._engine.view import RunnerView
+from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._state.rng import preserve_rng
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import compare_formats, no_forecast

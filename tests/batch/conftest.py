@@ -8,7 +8,9 @@ from tests.batch.toys import SimulatedDevice
 def install_device(monkeypatch, device):
     monkeypatch.setattr(SimulatedDevice, 'current', device)
     monkeypatch.setattr('mmadapt._batch.hook.meter_for', lambda _: device)
-    monkeypatch.setattr('mmadapt._batch.sandbox.enforce_memory_limit', lambda *_: nullcontext())
+    monkeypatch.setattr(
+        'mmadapt._batch.probe.sandbox.enforce_memory_limit', lambda *_: nullcontext()
+    )
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmadapt._batch.heaviest import heaviest_draw
+from mmadapt._batch.probe.heaviest import heaviest_draw
 
 
 @pytest.mark.parametrize('batch_size', [4, 16, 64])

@@ -2,7 +2,7 @@ import tempfile
 
 import torch
 
-from mmadapt._batch.samples import SampleFile
+from mmadapt._batch.probe.samples import SampleFile
 
 
 def test_a_sample_of_an_in_memory_data_set_is_shelved_without_the_rest_and_comes_back_fresh():

@@ -10,7 +10,7 @@ from mmengine.registry import build_from_cfg
 from mmengine.runner import IterBasedTrainLoop, Runner
 from mmengine.runner.runner import _SlicedDataset
 
-from mmadapt._engine.fast_resume import advances_on_resume
+from mmadapt._resume.skip import advances_on_resume
 from tests.batch.toys import epoch_recipe, iteration_recipe
 
 

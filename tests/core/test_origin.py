@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from mmengine import Config
 
+from mmadapt._batch.plan.inheritance import read_inheritance
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import choose_target
 from mmadapt._core.origin import RecipeBatch, find_recipe_batch
-from mmadapt._engine.inheritance import read_inheritance
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 FASTER = "_base_ = 'mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'\n"
 PSPNET = "_base_ = 'mmseg::pspnet/pspnet_r50-d8_4xb2-80k_cityscapes-512x1024.py'\n"

@@ -13,9 +13,9 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.utils.data import BatchSampler, IterableDataset
 
 from mmadapt import _torch
-from mmadapt._engine.fast_resume import skip_trained_batches
 from mmadapt._engine.keyed_loader import KeyedLoader, SampleKey
 from mmadapt._engine.loader import install_train_loader, stop_train_workers
+from mmadapt._resume.skip import skip_trained_batches
 from tests.stack import IS_ONEDL
 
 SIZE, END = 10, 20

@@ -10,7 +10,7 @@ from mmengine import ConfigDict
 from mmengine.logging import MessageHub
 from torch import nn
 
-from mmadapt._engine.snapshot import snapshot_of
+from mmadapt._state.snapshot import snapshot_of
 
 
 def test_state_outside_the_state_dict_is_restored_in_place():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mmengine import Config
 
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 CLASSES = tuple('0123456789')
 LOAD = dict(type='LoadImageFromFile')

@@ -11,7 +11,7 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt._core.errors import AdaptError
-from mmadapt._engine.virtual_ranks import as_rank
+from mmadapt._step.virtual_ranks.loader import as_rank
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import recipes
 from tests.stack import needs

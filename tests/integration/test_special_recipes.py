@@ -3,7 +3,7 @@
 import pytest
 from mmengine.registry import MODELS
 
-from mmadapt._engine.built_objects import per_batch_settings
+from mmadapt._batch.adapt.built_objects import per_batch_settings
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import recipes

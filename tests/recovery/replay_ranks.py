@@ -23,7 +23,7 @@ from mmengine.hooks import Hook
 from torch import nn
 
 from mmadapt import OOMRecoveryHook
-from mmadapt._batch.ranks import on_every_rank
+from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.patch import Patch
 from mmadapt._step import collectives, offload, recompute, remedies

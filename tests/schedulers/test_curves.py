@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmadapt import WarmupCosineLR, WarmupExponentialLR
-from mmadapt._engine.lr_trace import trace_lrs
+from mmadapt._cli.lr_trace import trace_lrs
 from mmadapt._schedulers import curves
 
 from .harness import COSINE, EXPONENTIAL, RECIPES, advance, build, half_cosine, trace

@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 import mmadapt.compat  # noqa: F401  (recent torch cannot resume without it)
-from mmadapt._engine.lr_trace import trace_lrs
+from mmadapt._cli.lr_trace import trace_lrs
 
 from . import harness
 from .harness import BASE_LR, COSINE, EXPONENTIAL, RECIPES, config, half_cosine, train

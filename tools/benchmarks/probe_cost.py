@@ -20,8 +20,8 @@ from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmadapt._batch.heaviest import heaviest_draw
-from mmadapt._engine.annotations import INSTANCES, scan_annotations
+from mmadapt._batch.probe.annotations import INSTANCES, scan_annotations
+from mmadapt._batch.probe.heaviest import heaviest_draw
 
 
 class Clock(Hook):

@@ -11,7 +11,7 @@ import numpy as np
 from mmengine import Config
 
 import mmadapt.compat  # noqa: F401
-from mmadapt._engine.repairs import package_folder
+from mmadapt._engine.packages import package_folder
 
 
 def upstream(toolbox: str, name: str, **overrides: Any) -> Config:

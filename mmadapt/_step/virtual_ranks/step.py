@@ -13,7 +13,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine import accumulation
 from mmadapt._engine.patch import Patch
-from mmadapt._engine.rng import preserve_rng
+from mmadapt._state.rng import preserve_rng
 from mmadapt._step.backup import BatchBackup, GradientBackup
 from mmadapt._step.micro_batches import merge_logs
 from mmadapt._step.virtual_ranks.collate import PieceCollate

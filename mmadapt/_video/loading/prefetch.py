@@ -17,7 +17,7 @@ from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
 from mmadapt._engine.keyed_loader import SampleKey
-from mmadapt._engine.rng import preserve_rng
+from mmadapt._state.rng import preserve_rng
 from mmadapt._video.namespace import Namespace
 
 _TORCH_DEFAULT = 2

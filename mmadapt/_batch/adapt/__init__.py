@@ -1,0 +1,1 @@
+"""Rebuilding a Runner's parts from a rescaled config."""

@@ -1,0 +1,1 @@
+"""The modes that keep the recipe's global batch."""

@@ -1,0 +1,157 @@
+"""What the ``auto`` and ``exact`` modes tell the user."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmadapt._batch import report
+from mmadapt._batch.decision import Choice, Decision
+from mmadapt._batch.options import Options
+from mmadapt._batch.plan.fastest import PlanTrial
+from mmadapt._batch.probe.traits import Traits
+from mmadapt._batch.probe.trials import Trials
+from mmadapt._core.global_batch import FEWEST_UPDATES, Target, warmup_iterations
+from mmadapt._core.origin import RecipeBatch
+from mmadapt._core.sizes import format_bytes
+from mmadapt._engine.view import RunnerView
+
+HEADER = f'{"pieces":>10} {"memory":>13} {"samples/s":>10}'
+
+
+def describe_origin(batch: RecipeBatch) -> str:
+    note = f' ({batch.note})' if batch.note else ''
+    if batch.source:
+        return f'The recipe was tuned for a batch of {batch}, by {batch.source}{note}.'
+    return (
+        f'Nothing says what the recipe was tuned for{note}, so its batch is the configured '
+        f'{batch}. Set base_batch_size if it is another.'
+    )
+
+
+def describe_recipe(batch: RecipeBatch, target: Target, *, resumed: bool) -> str:
+    if resumed:
+        return f'The run resumes at its global batch of {target.global_batch_size}.'
+    if target.reason == 'recipe':
+        return describe_origin(batch)
+    return (
+        f'{describe_origin(batch)} But {target.explanation}, so the run takes '
+        f'{target.global_batch_size}.'
+    )
+
+
+def describe_trial(plan: Mapping[str, Any], share: int, needs_two: bool = False) -> str:
+    """One row under ``HEADER``, from the fields of a ``PlanTrial``."""
+    pieces = f'{share // plan["piece_size"]} x {plan["piece_size"]}'
+    speed = plan['iteration_seconds'] and share / plan['iteration_seconds']
+    row = report.describe_trial(plan['peak_bytes'], speed, plan['fits'], needs_two)
+    return f'{pieces:>10} {row}{_with(plan["remedies"])}'
+
+
+def describe_plans(decision: Decision) -> list[str]:
+    return [HEADER, *(describe_trial(plan, decision.batch_size) for plan in decision.plans)]
+
+
+def _with(remedies: Sequence[object]) -> str:
+    return f', with {" and ".join(map(str, remedies))}' if remedies else ''
+
+
+def describe_plan(choice: Choice) -> str:
+    decision, plan = choice.decision, choice.decision.plan
+    assert plan is not None
+    size, pieces = plan['piece_size'], decision.batch_size // plan['piece_size']
+    how = f'{pieces} pieces of {size}' if pieces > 1 else f'one piece of {size}'
+    ranks = f' on each of {decision.world_size} ranks' if decision.world_size > 1 else ''
+    total = plan['global_batch_size']
+    return f'Each iteration takes {total} samples: {how}{ranks}{_with(plan["remedies"])}.'
+
+
+def training_seconds(run: RunnerView, choice: Choice) -> float:
+    """The time that the remaining steps will take, without waiting for data or validating."""
+    left = run.runner.max_iters - run.runner.iter
+    return left * choice.decision.batch_size / choice.samples_per_second
+
+
+def format_duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def log_choice(run: RunnerView, choice: Choice) -> None:
+    decision, logger = choice.decision, run.logger
+    assert decision.plan is not None
+    logger.info(describe_plan(choice))
+    if run.is_scripted:
+        options = ', '.join(f'{name}={value!r}' for name, value in decision.plan.items())
+        logger.info(f'To repeat this run with no probe, use StepPlanHook({options}).')
+    else:
+        report.log_changes(run, decision)
+    logger.info(f'The steps will take about {format_duration(training_seconds(run, choice))}.')
+    if decision.limited_by != 'recipe':
+        lengths = 'stay' if decision.limited_by == 'updates' else 'follow'
+        logger.warning(
+            f"This is not the recipe's global batch (k = {decision.scale:.4g}): the LR is "
+            f'multiplied by {decision.lr_factor:.4g}, and lengths in iterations {lengths}. '
+            "mode='exact' never leaves the recipe."
+        )
+    if decision.plan['piece_size'] > (size := decision.plan['recipe_batch_size']):
+        logger.info(
+            f"The recipe's devices take {size} samples each. Here a larger piece is padded and "
+            'normalised as one.'
+        )
+    if decision.differences:
+        logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
+    iterations = run.runner.max_iters
+    if (warmup := warmup_iterations(run.recipe)) > iterations / 2:
+        logger.warning(
+            f'The warmup takes {warmup} iterations, and the whole run has {iterations}. Shorten '
+            'it in param_scheduler, or train for longer.'
+        )
+    elif not run.counts_iterations and run.updates < FEWEST_UPDATES:
+        logger.warning(
+            f'The run makes only {run.updates} updates. Raise '
+            'train_cfg.max_epochs if it does not converge.'
+        )
+
+
+def cannot_share(target: Target, world_size: int, *, resumed: bool) -> str:
+    counts = ', '.join(str(n) for n in range(1, target.devices + 1) if target.devices % n == 0)
+    other = 'start a new run with load_from' if resumed else "use mode='auto'"
+    return (
+        f'{world_size} ranks cannot share a global batch of {target.global_batch_size}. Run on '
+        f'one of these numbers of ranks: {counts}; or {other}.'
+    )
+
+
+def not_exact(found: Sequence[str], target: Target) -> str:
+    return (
+        f"mode='exact' cannot reproduce this recipe here: {'; '.join(found)}. Run it on its "
+        f"{target.devices} devices, or accept that with mode='auto'."
+    )
+
+
+def nothing_fits(
+    tried: Sequence[PlanTrial], trials: Trials, options: Options, traits: Traits
+) -> str:
+    if not tried:
+        return (
+            f'The step cannot run in pieces, because {traits.unsplittable}, and max_batch_size, '
+            'multiple_of or the model rule out the whole batch.'
+        )
+    last = tried[-1]
+    if last.peak_bytes is None:
+        reached = max(each.reached_bytes for each in trials.measurements[last.piece_size])
+        need = f'more than {format_bytes(reached)}'
+    else:
+        need = format_bytes(last.peak_bytes)
+    text = report.nothing_fits(
+        last.piece_size,
+        f'{need}{_with(last.remedies)}',
+        trials.limit_bytes,
+        trials.ceiling_bytes,
+        options,
+        trials.measurements[last.piece_size][0].needs_two_samples,
+    )
+    if options.mode == 'exact' and not traits.unsplittable:
+        text += " Smaller pieces would change the result; mode='auto' takes them."
+    return text

@@ -1,0 +1,242 @@
+"""StepPlanHook."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.dist import get_world_size
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+from torch.utils.data import DataLoader
+
+from mmadapt import _torch
+from mmadapt._batch.adapt import rebuild
+from mmadapt._batch.options import positive_number, whole_number
+from mmadapt._core.errors import AdaptError
+from mmadapt._core.plan import StepPlan
+from mmadapt._core.recipe import loader_batch_size, with_batch_size
+from mmadapt._core.sizes import parse_flag
+from mmadapt._engine import scripted
+from mmadapt._engine.config import buildable_recipe, class_names
+from mmadapt._engine.loader import CollateWrapper, is_stream
+from mmadapt._engine.view import RunnerView
+from mmadapt._resume.hook import ResumeHook
+from mmadapt._resume.schedule import resumed_state
+from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._step.interception import Layer, wrap_next_call
+from mmadapt._step.remedies import parse_remedy
+from mmadapt._step.virtual_ranks.collate import PieceCollate
+from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
+from mmadapt._step.virtual_ranks.state import DeviceStates
+from mmadapt._step.virtual_ranks.step import VirtualRanksStep
+
+PLAN_KEY = 'mmadapt_plan'
+
+
+@HOOKS.register_module()
+class StepPlanHook(Hook):
+    """Trains at a fixed global batch on any number of ranks, in pieces, with no probe.
+
+    Each piece is the batch of one device of a larger job. ``AutoBatchSizeHook`` writes this hook
+    into ``adapted_config.py`` in its ``auto`` and ``exact`` modes.
+
+    Args:
+        global_batch_size: The samples of one iteration, over all ranks.
+        piece_size: The samples of one forward pass.
+        recipe_batch_size: The samples of each of the recipe's devices. By default, one piece.
+        remedies: Ways to take less memory, such as ``'offload'``.
+        loss_weight: What the loss is multiplied by. A summed loss needs it for pieces of another
+            size than the recipe's.
+        loss_counts_ranks: The model multiplies its loss by the number of ranks. It is made up to
+            the number of the recipe's devices.
+        shared_normalizers: Average mmdet's ``reduce_mean`` over the pieces, in a first pass.
+        per_device_state: Give each piece buffers of its own, as each device has.
+    """
+
+    # Before hooks that read the loader in before_train, or average the ranks' buffers.
+    priority = 'VERY_HIGH'
+
+    def __init__(
+        self,
+        *,
+        global_batch_size: int,
+        piece_size: int,
+        recipe_batch_size: int | None = None,
+        remedies: Sequence[str] | str = (),
+        loss_weight: float = 1.0,
+        loss_counts_ranks: bool = False,
+        shared_normalizers: bool = False,
+        per_device_state: bool = True,
+    ) -> None:
+        self._global_batch_size = whole_number(global_batch_size, 'global_batch_size')
+        self._piece_size = whole_number(piece_size, 'piece_size')
+        self._recipe_batch_size = whole_number(recipe_batch_size or piece_size, 'recipe_batch_size')
+        names = [remedies] if isinstance(remedies, str) else remedies
+        self._plan = StepPlan(
+            self._global_batch_size, self._piece_size, tuple(map(parse_remedy, names))
+        )
+        self._loss_weight = positive_number(loss_weight, 'loss_weight')
+        if parse_flag(loss_counts_ranks, 'loss_counts_ranks'):
+            self._loss_weight *= self._global_batch_size / self._recipe_batch_size
+            self._loss_weight /= get_world_size()
+        self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
+        self._per_device_state = parse_flag(per_device_state, 'per_device_state')
+        self._checkpoint: dict[str, Any] | None = None
+        self._step: VirtualRanksStep | None = None
+
+    def before_run(self, runner: Runner) -> None:
+        ResumeHook.of(runner)
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        ResumeHook.of(runner)
+        self._checkpoint = resumed_state(checkpoint)
+
+    def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if self._step is None:
+            rebuild.check_runner(runner, rescales=False)
+            self.install(runner, checkpoint if RunnerView(runner).is_resumed else None)
+
+    def install(
+        self, runner: Runner, checkpoint: Mapping[str, Any] | None, **loader_options: Any
+    ) -> None:
+        """Give the run its loader.
+
+        Args:
+            runner: A Runner at ``before_train``.
+            checkpoint: The state that it resumes from, if any.
+            loader_options: What to change in a loader that no config describes.
+        """
+        run = RunnerView(runner)
+        if len(run.hooks(StepPlanHook)) > 1:
+            raise AdaptError('StepPlanHook is in the config twice. Keep one.')
+        pieces = self._count_pieces(run)
+        size, collate = pieces * self._piece_size, None
+        if run.is_scripted:
+            spec = run.recipe['train_dataloader']
+            if is_resized := loader_batch_size(spec) != size:
+                has_schedule = bool(checkpoint and checkpoint['has_optimizer'])
+                scripted.check_new_batch(runner, size, self._piece_size, has_schedule)
+            if is_resized or pieces > 1 or loader_options:
+                spec = with_batch_size({**spec, **loader_options}, size)
+                loader, collate = self._build_loader(run, spec, pieces)
+                rebuild.replace_loader(runner, loader, spec)
+        else:
+            resized = rebuild.rescale_run(runner, size, 1.0, 1.0, keeps_clock=True)
+            spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
+            loader, collate = self._build_loader(run, spec, pieces)
+            rebuild.adapt_runner(runner, resized, checkpoint, loader)
+        if checkpoint is not None:
+            self._check_resumed(run, checkpoint)
+        if collate is not None:
+            runner.register_hook(_NewLoaderHook(run.loader(), collate))
+        self._states = DeviceStates(run.bare_model, self._per_device_state)
+        self._step = VirtualRanksStep(
+            run.bare_model,
+            self._plan,
+            collate,
+            self._states,
+            loss_weight=self._loss_weight,
+            shared_normalizers=self._shared_normalizers,
+        )
+
+    def _build_loader(
+        self, run: RunnerView, spec: Mapping[str, Any], pieces: int
+    ) -> tuple[DataLoader, PieceCollate | None]:
+        loader = build_loader_of_ranks(run.runner, spec, run.loader(), pieces, self._piece_size)
+        if not is_stream(loader) and not len(loader):
+            raise AdaptError(
+                f'The data set has no whole batch of {self._global_batch_size} samples, and '
+                "drop_last drops the rest. Turn that off, or use mode='auto'."
+            )
+        if pieces == 1:
+            return loader, None
+        # The recipe's own devices never get a lone sample that ours do not. A script's sampler
+        # does not pad the last batch for them.
+        avoids_lone_samples = self._piece_size < self._recipe_batch_size or 'sampler' not in spec
+        fewest = min(2, self._piece_size) if avoids_lone_samples else 1
+        loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
+        return loader, collate
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        assert self._step is not None
+        wrap_next_call(runner.model, 'train_step', Layer.PIECES, self._step)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._average_before(runner, 'SyncBuffersHook')
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        self._average_before(runner, 'SyncBuffersHook')
+        self._average_before(runner, 'SyncNormHook', _torch.BatchNorm)
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint['meta'][PLAN_KEY] = {'global_batch_size': self._global_batch_size}
+
+    def _average_before(self, runner: Runner, hook_name: str, *kind: type) -> None:
+        """That hook is about to average buffers over the real ranks."""
+        if self._step and any(hook_name in class_names(type(hook)) for hook in runner.hooks):
+            self._states.average(*kind)
+
+    def _count_pieces(self, run: RunnerView) -> int:
+        pieces, rest = divmod(self._global_batch_size, get_world_size() * self._piece_size)
+        if rest or not pieces:
+            raise AdaptError(
+                f'{get_world_size()} ranks cannot share global_batch_size='
+                f'{self._global_batch_size} in pieces of {self._piece_size}. Train the original '
+                'config with AutoBatchSizeHook, which plans for these ranks.'
+            )
+        if pieces > 1 and len(run.train_loaders) > 1:
+            raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
+        return pieces
+
+    def _check_resumed(self, run: RunnerView, checkpoint: Mapping[str, Any]) -> None:
+        total, meta = self._global_batch_size, checkpoint['meta']
+        if PLAN_KEY in meta:
+            if (earlier := meta[PLAN_KEY]['global_batch_size']) == total:
+                return
+            problem = f'trained on a global batch of {earlier}'
+        elif (earlier := checkpoint['global_batch_size']) is not None:
+            if earlier == total * run.accumulation:
+                return
+            problem = f'took {earlier} samples for an update'
+        elif run.counts_iterations:
+            problem = 'does not say what global batch it trained on'
+        elif meta.get('iter') != meta.get('epoch', 0) * len(run.loader()):
+            problem = f'took {meta.get("iter")} iterations for {meta.get("epoch")} epochs'
+        else:
+            return
+        raise AdaptError(
+            f'The checkpoint {problem}, so a run at a global batch of {total} cannot continue '
+            'it. Resume it as it was started, or begin a new run from its weights with load_from.'
+        )
+
+
+class _NewLoaderHook(Hook):
+    """Makes a loader that another hook builds during the run deal out pieces too.
+
+    The mode switches of mmyolo's and mmpose's YOLOX do that, from the config.
+    """
+
+    priority = 'LOWEST'
+
+    def __init__(self, loader: DataLoader, collate: PieceCollate) -> None:
+        self._size, self._collate = _batch_size(loader), collate
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        loader = runner.train_dataloader
+        if isinstance(loader.collate_fn, CollateWrapper):
+            return
+        if _batch_size(loader) != self._size:
+            raise AdaptError(
+                f'A hook has replaced the training loader with one of {_batch_size(loader)} '
+                f'samples a batch, and the plan needs {self._size}. Have it build the loader from '
+                'runner.cfg.train_dataloader.'
+            )
+        loader.collate_fn = self._collate.around(loader.collate_fn)
+
+
+def _batch_size(loader: DataLoader) -> int | None:
+    return getattr(loader.batch_sampler, 'batch_size', None)

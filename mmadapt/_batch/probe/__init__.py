@@ -1,0 +1,1 @@
+"""Measuring steps on the heaviest batches, and leaving no trace."""

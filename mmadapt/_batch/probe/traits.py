@@ -1,0 +1,282 @@
+"""Finding out, by running it, in what ways a model's step depends on how its batch is divided."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from mmengine.dist import get_dist_info
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from torch import nn
+
+from mmadapt import _torch
+from mmadapt._engine.config import class_names
+from mmadapt._engine.patch import Patch
+from mmadapt._step.virtual_ranks import normalizers
+from mmadapt._step.virtual_ranks.loader import as_rank
+from mmadapt._step.virtual_ranks.state import lists_of
+
+# Makes a batch of the samples at these positions in one list.
+BatchOf = Callable[[Sequence[int]], Any]
+
+# mmengine's revert_sync_batchnorm leaves a _BatchNormXd where a SyncBatchNorm was.
+_SYNCED, _REVERTED = 'SyncBatchNorm', '_BatchNormXd'
+# Code that may run alone asks the first of these before it calls another.
+_WATCHED = ('is_initialized', 'get_world_size', 'all_reduce', 'all_gather', 'broadcast')
+_DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE)
+_ASKS_FOR_RANKS = frozenset(('get_dist_info', 'get_world_size'))
+_HARMLESS = ('get_rank', 'get_local_rank', 'is_main_process', 'wrapper', 'barrier')
+# A term of the loss is a sum if a batch of each sample twice makes it this much larger.
+_SUMMED_GROWTH = 1.6
+
+
+@dataclass
+class Traits:
+    """What ties a model's samples together.
+
+    Attributes:
+        batch_norm: Whether a plain BatchNorm takes statistics from the batch.
+        sync_norm: Whether the recipe has a SyncBatchNorm that does.
+        sync_norm_works: Whether that is still one here.
+        unsplittable: Why the step cannot run in pieces, if it cannot.
+        shared_normalizers: Whether it calls mmdet's ``reduce_mean``.
+        collectives: The other functions through which it deals with the ranks.
+        loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
+        histories: Lists that grow at each step.
+        per_batch: Settings that count something in each device's batch. The caller fills it in.
+        loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
+        per_device: What else it does to each device's batch as a whole, if anything.
+    """
+
+    batch_norm: bool = False
+    sync_norm: bool = False
+    sync_norm_works: bool = False
+    unsplittable: str = ''
+    shared_normalizers: bool = False
+    collectives: list[str] = field(default_factory=list)
+    loss_counts_ranks: bool = False
+    histories: list[str] = field(default_factory=list)
+    per_batch: list[str] = field(default_factory=list)
+    loss: str = 'other'
+    per_device: str = 'each device may normalise its own loss (there was no memory to check)'
+
+
+def examine(
+    traits: Traits,
+    model: nn.Module,
+    optim_wrapper: Any,
+    batch_of: BatchOf,
+    size: int,
+    sync_bn: bool,
+) -> None:
+    """Fill in ``traits`` from a few forward passes. They change the model, so use a sandbox.
+
+    Args:
+        traits: If memory runs out, what was not found stays at its cautious default.
+        model: The bare model, in training mode.
+        optim_wrapper: A spare one.
+        batch_of: Over ``2 * size`` samples.
+        size: The smallest batch that the model can train on.
+        sync_bn: Whether the config converts every BatchNorm once it has several ranks.
+    """
+    norms = [module for module in model.modules() if module.training and _is_norm(module)]
+    kinds = [set(class_names(type(norm))) for norm in norms]
+    synced = [sync_bn or bool(kind & {_SYNCED, _REVERTED}) for kind in kinds]
+    traits.batch_norm, traits.sync_norm = not all(synced), any(synced)
+    traits.sync_norm_works = any(_SYNCED in kind for kind in kinds)
+    if isinstance(optim_wrapper, OptimWrapperDict) or not isinstance(optim_wrapper, OptimWrapper):
+        traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
+    if traits.unsplittable:
+        return
+    for module in model.modules():
+        if 'Drop' in type(module).__name__:
+            module.eval()  # Their noise would hide small differences between losses.
+
+    losses = _Losses(model, optim_wrapper, batch_of)
+    first, second = range(size), range(size, 2 * size)
+    with _watching_ranks(model) as called:
+        once = losses(first)
+    traits.shared_normalizers = 'reduce_mean' in called
+    traits.collectives = sorted(called - {'reduce_mean'})
+    if losses.calls != {'update_params': 1}:
+        traits.unsplittable = 'its train_step does not leave the update to update_params'
+        return
+    lengths = _list_lengths(model)
+    again = losses(first)
+    traits.histories = [
+        name for name, n in _list_lengths(model).items() if n > lengths.get(name, n)
+    ]
+    if _ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
+        traits.loss_counts_ranks = True
+        traits.collectives = sorted({*traits.collectives} - _ASKS_FOR_RANKS)
+    traits.loss = _how_loss_grows(once, again, losses([*first, *first]))
+    for norm in norms:
+        norm.eval()
+    traits.per_device = _find_per_device(traits, model, losses, first, second)
+
+
+def converts_to_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
+    """Whether every BatchNorm is converted once there are several ranks, and only then."""
+    option = inspect.signature(type(model).__init__).parameters.get('use_syncbn')
+    by_default = option is not None and option.default is True  # RTMDet, mmyolo
+    return bool(recipe.get('sync_bn') or (recipe.get('model') or {}).get('use_syncbn', by_default))
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _torch.BatchNorm) or _SYNCED in class_names(type(module))
+
+
+class _Losses:
+    """Runs the model's own ``train_step`` up to its loss."""
+
+    def __init__(self, model: nn.Module, optim_wrapper: Any, batch_of: BatchOf) -> None:
+        self._model, self._optim_wrapper, self._batch_of = model, optim_wrapper, batch_of
+        self._needs_graph = False
+        self.calls: Counter[str] = Counter()
+        self.input_shape: Any = None
+
+    def __call__(self, positions: Sequence[int]) -> dict[str, float]:
+        """The terms that the step logs, with the whole under ``''``."""
+        try:
+            return self._step(positions)
+        except RuntimeError as error:
+            if self._needs_graph or 'grad' not in str(error):
+                raise
+        self._needs_graph = True  # It differentiates inside its forward pass.
+        return self._step(positions)
+
+    def _step(self, positions: Sequence[int]) -> dict[str, float]:
+        self.calls.clear()
+        terms = {}
+
+        def noting(name: str) -> Callable[..., None]:
+            def note(loss: Any = None, *_: Any, **__: Any) -> None:
+                self.calls[name] += 1
+                if name == 'update_params' and loss is not None:
+                    terms[''] = float(loss.detach())
+
+            return note
+
+        def note_shape(module: nn.Module, args: tuple, kwargs: dict) -> None:
+            self.input_shape = getattr(kwargs.get('inputs', [*args, None][0]), 'shape', ())[1:]
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._needs_graph))
+            stack.enter_context(self._model.register_forward_pre_hook(note_shape, with_kwargs=True))
+            for name in ('update_params', 'backward', 'step', 'zero_grad'):
+                stack.enter_context(Patch(self._optim_wrapper, name, noting(name)))
+            step = type(self._model).train_step  # type: ignore[attr-defined]
+            log = step(self._model, self._batch_of(positions), self._optim_wrapper)
+        for name, value in (log or {}).items():
+            if 'loss' in name and torch.is_tensor(value) and value.numel() == 1:
+                terms[name] = float(value.detach())
+        return terms
+
+
+def _counts_ranks(
+    losses: _Losses, positions: range, once: dict[str, float], again: dict[str, float]
+) -> bool:
+    """Whether the loss is twice as large when mmengine reports twice the ranks."""
+    rank, world_size = get_dist_info()
+    try:
+        with as_rank(rank, 2 * world_size):
+            among_more = losses(positions)
+    except (AssertionError, AttributeError, RuntimeError, ValueError):
+        return False  # It went on to talk to those ranks.
+    return _how_loss_grows(once, again, among_more) == 'sum'
+
+
+def _how_loss_grows(
+    once: dict[str, float], again: dict[str, float], doubled: dict[str, float]
+) -> str:
+    """Each sample twice leaves a mean as it is, and BatchNorm's statistics too."""
+    if '' not in once or not once['']:
+        return 'other'
+    total = (once[''] + again['']) / 2
+    tolerance = 0.02 + 3 * abs((once[''] - again['']) / total)
+    growth = doubled[''] / total
+    weighty = [name for name in once.keys() & doubled.keys() if abs(once[name] / total) > 0.01]
+    summed = [doubled[name] / once[name] > _SUMMED_GROWTH for name in weighty]
+    if all(summed) and abs(growth / 2 - 1) <= tolerance:
+        return 'sum'
+    return 'mean' if not any(summed) and abs(growth - 1) <= tolerance else 'other'
+
+
+def _find_per_device(
+    traits: Traits, model: nn.Module, losses: _Losses, first: range, second: range
+) -> str:
+    """Compare one batch with two devices that have half of it each, while BatchNorm is frozen."""
+    shared = normalizers.SharedNormalizers(model)
+    if traits.shared_normalizers:
+        for half in (first, second):
+            with shared.collecting(len(half)):
+                losses(half)
+        shared.reduce()
+    halves, shapes = [], set()
+    for half in (first, second):
+        with shared.supplying(len(half)) if traits.shared_normalizers else nullcontext():
+            halves.append(losses(half))
+        shapes.add(losses.input_shape)
+    if len(shapes) > 1:
+        return 'each device pads its own batch'
+    whole, again = (losses([*first, *second]) for _ in range(2))
+    # Term by term, since a large one that is a plain mean would hide the others.
+    for name in whole.keys() & again.keys() & halves[0].keys() & halves[1].keys():
+        expected = sum(half[name] for half in halves) / (1 if traits.loss == 'sum' else 2)
+        tolerance = 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
+        if abs(whole[name] - expected) > tolerance + 5 * abs(whole[name] - again[name]):
+            return 'each device normalises its own loss'
+    return ''
+
+
+def _list_lengths(model: nn.Module) -> dict[str, int]:
+    return {
+        f'{path}.{name}'.lstrip('.'): len(items)
+        for path, module in model.named_modules()
+        for name, items in lists_of(module).items()
+    }
+
+
+@contextmanager
+def _watching_ranks(model: nn.Module) -> Iterator[set[str]]:
+    """Note which functions the model calls to deal with other ranks, even where there are none."""
+    called: set[str] = set()
+
+    def watched(name: str) -> Callable[..., Any]:
+        function = getattr(torch.distributed, name)
+
+        def watch(*args: Any, **kwargs: Any) -> Any:
+            called.update(_called_by_model(sys._getframe(1), name, model))  # noqa: SLF001
+            return function(*args, **kwargs)
+
+        return watch
+
+    with ExitStack() as stack:
+        for name in _WATCHED if torch.distributed.is_available() else ():
+            stack.enter_context(Patch(torch.distributed, name, watched(name)))
+        yield called
+
+
+def _called_by_model(frame: FrameType | None, name: str, model: nn.Module) -> list[str]:
+    """The outermost of the libraries' functions on the stack, if the model itself called it."""
+    while frame is not None and frame.f_globals['__name__'].startswith((*_DIST_MODULES, __name__)):
+        name, frame = frame.f_code.co_name, frame.f_back
+    if frame is None or name in _HARMLESS:
+        return []
+    # torch's SyncBatchNorm is accounted for, and mmengine asks in order to log.
+    if frame.f_globals['__name__'].startswith(('torch.', 'mmengine.', 'mmcv.ops.sync_bn')):
+        return []
+    # What a preprocessor shares is a random draw, such as YOLOX's input size.
+    preprocessor = getattr(model, 'data_preprocessor', model)
+    while frame is not None:
+        if frame.f_locals.get('self') is preprocessor is not model:
+            return []
+        frame = frame.f_back
+    return [name]

@@ -1,0 +1,1 @@
+"""The modes that change the batch and rescale the recipe."""

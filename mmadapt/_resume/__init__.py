@@ -1,0 +1,1 @@
+"""Taking a run up from its checkpoint."""

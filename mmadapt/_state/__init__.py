@@ -1,0 +1,1 @@
+"""What objects hold, and putting it back."""
