@@ -7,7 +7,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +23,12 @@ is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_
 # Where a module's __dict__ keeps its children, parameters and buffers.
 MODULES, PARAMETERS, BUFFERS = '_modules', '_parameters', '_buffers'
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+# Its other containers, most of which hold hooks.
+MODULE_HOOKS = tuple(
+    name
+    for name, value in vars(torch.nn.Module()).items()
+    if isinstance(value, (dict, set)) and name not in (MODULES, PARAMETERS, BUFFERS)
+)
 FORWARD_HOOKS = ('_forward_pre_hooks', '_forward_hooks')
 # The methods that DistributedDataParallel.forward calls around the module's own.
 DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'
@@ -33,6 +39,11 @@ ALL_GATHER_INTO, REDUCE_SCATTER_FROM = '_allgather_base', '_reduce_scatter_base'
 def version_of(tensor: torch.Tensor) -> int:
     """A counter that every in-place operation advances."""
     return tensor._version
+
+
+def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """A context whose in-place operations on the tensor autograd will not know of."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -76,6 +87,10 @@ def concatenate_flat(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A flat copy of tensors of one dtype and device, with no Python loop over them."""
     flat = torch._utils._flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat  # of one tensor, it is a view
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 @contextmanager

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
-import torch
 from mmengine.optim import OptimWrapper
 
 from mmadapt._engine.optim import wrappers_of
+from mmadapt._engine.patch import Patch
 
 
 def has_stock_update(optim_wrapper: Any) -> bool:
-    """Whether ``accumulate`` and ``finish_iteration`` add up to its ``update_params``."""
+    """Whether a backward pass and ``finish_iteration`` add up to its ``update_params``."""
     return type(optim_wrapper).update_params is OptimWrapper.update_params
 
 
-def accumulate(optim_wrapper: Any, loss: torch.Tensor) -> None:
-    """Add the gradient of ``loss``, scaled as usual, without counting an iteration."""
-    count = optim_wrapper._inner_count
+def weighted(optim_wrapper: Any, weight: float) -> Patch:
+    scale_loss = optim_wrapper.scale_loss
+    return Patch(optim_wrapper, 'scale_loss', lambda loss: scale_loss(loss * weight))
+
+
+@contextmanager
+def without_update(optim_wrapper: Any, refuse: Callable[..., NoReturn]) -> Iterator[None]:
+    """Cut ``update_params`` down to a backward pass, which does not count as an iteration.
+
+    ``refuse`` is called in place of a ``step`` or ``zero_grad`` of the model's own.
+    """
+    counts = iteration_counts(optim_wrapper)
     try:
-        optim_wrapper.backward(optim_wrapper.scale_loss(loss))
+        with (
+            Patch(optim_wrapper, 'should_update', lambda: False),
+            Patch(optim_wrapper, 'step', refuse),
+            Patch(optim_wrapper, 'zero_grad', refuse),
+        ):
+            yield
     finally:
-        optim_wrapper._inner_count = count
+        set_iteration_counts(optim_wrapper, counts)
 
 
 def finish_iteration(

@@ -18,7 +18,7 @@ from mmadapt._resume import mid_epoch
 from mmadapt._resume.hook import ResumeHook
 from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._state.rng import RngState
-from mmadapt._step.backup import TensorCopies
+from mmadapt._state.tensors import TensorCopies
 
 
 class CheckpointOnStop(Hook):

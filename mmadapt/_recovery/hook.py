@@ -28,7 +28,7 @@ from mmadapt._recovery.steps.base import EvalStep, Limit, Step
 from mmadapt._recovery.steps.metric import MetricStep
 from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._recovery.stop_signal import StopSignal
-from mmadapt._step.backup import BatchBackup
+from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.offload_stores import release_pinned_memory

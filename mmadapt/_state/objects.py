@@ -6,6 +6,7 @@ import enum
 import functools
 import logging
 import numbers
+import queue
 import re
 import struct
 import sys
@@ -32,31 +33,26 @@ _IMMUTABLE = (
 _SHARED = (
     *(types.ModuleType, logging.Logger, ManagerMixin, Registry, Runner, weakref.ref),
     *weakref.ProxyTypes,
-    *(type(threading.Lock()), type(threading.RLock())),
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
+    *(threading.Thread, queue.Queue, torch.optim.Optimizer),
     getattr(torch.distributed, 'ProcessGroup', Runner),
+)
+CALLABLES = (
+    *(types.FunctionType, types.MethodType, functools.partial),
+    *(types.BuiltinMethodType, types.MethodWrapperType),
 )
 _LIBRARIES = ('builtins', 'torch', 'numpy', 'mmengine', 'mmadapt')
 _POINTER_BYTES = struct.calcsize('P')
 
 
-def is_stateless(value: Any) -> bool:
-    """Whether there is nothing in ``value`` to put back."""
-    cls: Any = type(value)
-    return _is_stateless_type(cls) or (isinstance(value, type) and not _is_own(value))
-
-
-@functools.cache
-def _is_stateless_type(cls: type) -> bool:
+def is_stateless(cls: type) -> bool:
+    """Whether there is nothing in an instance to put back."""
     return issubclass(cls, (*_IMMUTABLE, *_SHARED))
-
-
-def _is_own(definition: Any) -> bool:
-    """Whether a class or a function belongs to the model's code, and not to a library under it."""
-    return _is_own_module(str(getattr(definition, '__module__', None) or 'builtins'))
 
 
 @functools.cache
 def _is_own_module(name: str) -> bool:
+    """Whether it belongs to the model's code, and not to a library under it."""
     file = getattr(sys.modules.get(name), '__file__', None) or ''
     is_standard = name in sys.builtin_module_names or (
         file.startswith(sysconfig.get_path('stdlib')) and '-packages' not in file
@@ -64,17 +60,24 @@ def _is_own_module(name: str) -> bool:
     return name.partition('.')[0] not in _LIBRARIES and not is_standard
 
 
+@functools.cache
 def own_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if _is_own(base)]
+    return [base for base in cls.__mro__ if _is_own_module(str(base.__module__))]
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
     """The data that a class holds for all its instances."""
-    return {
-        name: value
-        for name, value in vars(cls).items()
-        if not name.startswith(('__', '_abc_')) and not hasattr(type(value), '__get__')
-    }
+    members = vars(cls)
+    return {name: members[name] for name in _names_of_data(cls, (*members,))}
+
+
+@functools.cache
+def _names_of_data(cls: type, names: tuple[str, ...]) -> list[str]:
+    return [
+        name
+        for name in names
+        if not name.startswith(('__', '_abc_')) and not hasattr(type(vars(cls)[name]), '__get__')
+    ]
 
 
 def own_dict(value: Any) -> Any:
@@ -83,6 +86,7 @@ def own_dict(value: Any) -> Any:
         return object.__getattribute__(value, '__dict__')
 
 
+@functools.cache
 def slots_of(cls: type) -> list[str]:
     return [
         name
@@ -95,7 +99,8 @@ def slots_of(cls: type) -> list[str]:
 
 def slot_values(value: Any) -> dict[str, Any]:
     found = {}
-    for name in slots_of(type(value)):
+    kind: Any = type(value)
+    for name in slots_of(kind):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return found
@@ -107,24 +112,26 @@ def cell_value(cell: types.CellType) -> dict[str, Any]:
     return {}
 
 
-def held_by_callable(value: Any) -> list[tuple[str, Any]] | None:
-    """What a function, a method or a partial holds; ``None`` for any other object."""
+def held_by_callable(value: Any) -> dict[str, Any]:
+    """What a function, a method or a partial holds."""
     if isinstance(value, types.FunctionType):
         # functools.wraps gives a library's wrapper the __module__ of what it wraps.
         if not _is_own_module(value.__globals__.get('__name__', '')):
-            return []
-        cells = zip(value.__code__.co_freevars, value.__closure__ or ())
-        return [*((f'.{name}', cell) for name, cell in cells), ('', value.__defaults__)]
-    if isinstance(value, types.MethodType):
-        return [('', value.__self__), ('', value.__func__)]
-    if isinstance(value, (types.BuiltinMethodType, types.MethodWrapperType)):
-        owner = value.__self__
-        # pybind11 binds each of its functions to a record of that function.
-        is_record = re.match('PyCapsule|pybind11_detail', type(owner).__name__)
-        return [] if is_record else [('', owner)]
+            return {}
+        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or ()))
+        return {**cells, '__defaults__': value.__defaults__, '__dict__': vars(value)}
     if isinstance(value, functools.partial):
-        return [('.func', value.func), ('.args', value.args), ('.keywords', value.keywords)]
-    return None
+        return {'func': value.func, 'args': value.args, 'keywords': value.keywords}
+    owner = value.__self__
+    # pybind11 binds each of its functions to a record of that function. A method of ours, put in
+    # the place of a model's own, belongs to what watches the step.
+    if re.match('PyCapsule|pybind11_detail', type(owner).__name__) or _is_ours(owner):
+        return {}
+    return {'__self__': owner, '__func__': getattr(value, '__func__', None)}
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith('mmadapt.')
 
 
 def has_hidden_state(cls: type) -> bool:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from mmadapt import _torch
+from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import RngState, preserve_rng
+from mmadapt._state.tensors import checksums, has_checksum
 
 # A block's activations are all alive while it is recomputed, so it must not be most of the model.
 _MOST_LAYERS = 16
-_TORCHS_ATTRIBUTES = _torch.MODULE_INTERNALS - {_torch.BUFFERS, _torch.PARAMETERS}
 _LISTS = (nn.Sequential, nn.ModuleList)
 
 
@@ -80,48 +81,37 @@ class BlockState:
     """What a block's forward pass reads beside its arguments, as of construction."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._attributes = [(module, _copy_attributes(vars(module))) for module in block.modules()]
-        self._versions = [
-            (parameter, _torch.version_of(parameter))
-            for _, attributes in self._attributes
-            for parameter in attributes[_torch.PARAMETERS].values()
-            if parameter is not None
-        ]
-        self._rng = RngState()
+        self._block, self._backup, self._rng = block, ModuleBackup(block), RngState()
+        self._weights = [p for p in self._backup.parameters if p.requires_grad and has_checksum(p)]
+        self._checksums = self._sum_weights()
+        self._versions = [*map(_torch.version_of, self._weights)]
         devices = ('cpu', 'cuda') if torch.cuda.is_initialized() else ('cpu',)
         self._autocast = {device: _torch.autocast_dtype(device) for device in devices}
 
-    def has_same_weights(self) -> bool:
-        return all(_torch.version_of(each) == version for each, version in self._versions)
+    def _sum_weights(self) -> torch.Tensor:
+        groups = itertools.groupby(self._weights, lambda each: (each.dtype, each.device))
+        return checksums([_torch.concatenate_flat([p.data for p in group]) for _, group in groups])
+
+    def may_be_revisited(self) -> bool:
+        """An early answer that does not wait for the device. ``revisited`` makes sure."""
+        versions = [*map(_torch.version_of, self._weights)]
+        return self._backup.is_complete and versions == self._versions
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Go back to that state. Whatever the block writes meanwhile goes to copies."""
+    def revisited(self) -> Iterator[bool]:
+        """Go back to that state for a while. Yields whether all of it could be put back."""
+        present = ModuleBackup(self._block)
         with ExitStack() as stack:
             stack.enter_context(preserve_rng())
+            # Autograd may have saved a buffer that the block now writes to for the second time.
+            for tensor in {*present.tensors, *self._backup.tensors}:
+                if not tensor.is_inference():
+                    stack.enter_context(_torch.version_preserved(tensor))
+            stack.callback(present.restore)
             self._rng.restore()
             for device, dtype in self._autocast.items():
                 stack.enter_context(
                     torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
                 )
-            for module, attributes in self._attributes:
-                stack.callback(object.__setattr__, module, '__dict__', vars(module))
-                object.__setattr__(module, '__dict__', _copy_attributes(attributes))
-            yield
-
-
-def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    copied = attributes.copy()
-    for name in attributes.keys() - _TORCHS_ATTRIBUTES:
-        value = attributes[name]
-        if name == _torch.BUFFERS:
-            copied[name] = {key: _copy_tensor(buffer) for key, buffer in value.items()}
-        elif name == _torch.PARAMETERS or type(value) in (list, dict, set):
-            copied[name] = value.copy()
-        elif type(value) is torch.Tensor:
-            copied[name] = _copy_tensor(value)
-    return copied
-
-
-def _copy_tensor(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return tensor if tensor is None or tensor.requires_grad else tensor.clone()
+            lost = self._backup.try_to_restore()
+            yield not lost and torch.equal(self._sum_weights(), self._checksums)

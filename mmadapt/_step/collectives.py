@@ -7,6 +7,7 @@ reaches every group and every style of import, from any thread.
 from __future__ import annotations
 
 import enum
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -87,7 +88,9 @@ class Collective:
 
 # Returns what the method would: something to ``wait()`` on.
 Handler = Callable[[Collective], Any]
-_handlers: list[Handler] = []
+# Each with the thread that gave it, from the outside in.
+_handlers: list[tuple[int, Handler]] = []
+_patches, _lock = ExitStack(), threading.Lock()
 
 
 class Done:
@@ -109,17 +112,29 @@ def flatten(tensors: Any) -> list[torch.Tensor]:
 @contextmanager
 def intercept_collectives(handler: Handler) -> Iterator[None]:
     """Send every collective to ``handler``, and not to the other ranks. The innermost is asked."""
-    with ExitStack() as stack:
+    entry = threading.get_ident(), handler
+    with _lock:
         if not _handlers:
             for name in _torch.communicating_methods():
-                stack.enter_context(Patch(torch.distributed.ProcessGroup, name, _method(name)))
-        _handlers.append(handler)
-        stack.callback(_handlers.remove, handler)
+                _patches.enter_context(Patch(torch.distributed.ProcessGroup, name, _method(name)))
+        _handlers.append(entry)
+    try:
         yield
+    finally:
+        with _lock:
+            _handlers.remove(entry)
+            if not _handlers:
+                _patches.close()
 
 
 def _method(name: str) -> Callable[..., Any]:
     def method(group: Any, *args: Any, **kwargs: Any) -> Any:
-        return Collective(name, group, args, kwargs, _handlers.copy()).pass_on()
+        by_thread: dict[int, list[Handler]] = {}
+        latest: list[Handler] = []
+        for thread, handler in _handlers.copy():
+            (latest := by_thread.setdefault(thread, [])).append(handler)
+        # A thread with no handler, such as autograd's, works for the step that began last.
+        receivers = by_thread.get(threading.get_ident(), latest)
+        return Collective(name, group, args, kwargs, receivers).pass_on()
 
     return method

@@ -87,7 +87,7 @@ class _Call:
 
         args, kwargs = map_tensors(restore, self.arguments, _Argument)
         with (
-            self.state.revisited(),
+            self.state.revisited() as is_as_before,
             self.transcript.following(),
             saved_tensors_hooks(pack, saved.__getitem__),
         ):
@@ -96,7 +96,7 @@ class _Call:
         if not (
             len(saved) == len(slots)
             and all(s is None or s.layout == _layout(t) for s, t in zip(slots, saved))
-            and self.state.has_same_weights()
+            and is_as_before
             and _are_alike(self.fingerprint, _fingerprint(output))
         ):
             _unrepeatable.add(self.block)
@@ -245,7 +245,7 @@ class Recomputation:
         if written & segment.kept_storages or call.transcript.problem:
             if next(block.children(), None) is not None:
                 _unrepeatable.add(block)
-        elif call.state.has_same_weights() and self._drop(segment, saved, outside, arguments):
+        elif call.state.may_be_revisited() and self._drop(segment, saved, outside, arguments):
             call.fingerprint = _fingerprint(output)
             segment.add(call, output)
             if any(slot.content is None for slot in saved):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,11 @@ from mmadapt._core.plan import Remedy
 from mmadapt._engine.patch import Patch
 from mmadapt._memory.devices import has_own_memory
 from mmadapt._memory.oom import RemedyError
-from mmadapt._step.backup import backup_bytes
 from mmadapt._step.offload import Offloading
 from mmadapt._step.recompute import Recomputation
 
-__all__ = ['backup_bytes', 'exact_remedies', 'parse_remedy', 'stronger_remedies']
-
-# The strength of each remedy in force, from the outside in, and its recomputation.
-_in_force: list[tuple[float, Recomputation | None]] = []
+# The strength of the remedy in force in this thread, and its recomputation.
+_in_force: ContextVar[tuple[float, Recomputation | None]] = ContextVar('remedy', default=(0, None))
 
 
 class _ExactRemedy:
@@ -40,13 +38,13 @@ class _ExactRemedy:
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[None]:
-        outer_strength, outer = _in_force[-1] if _in_force else (0, None)
+        outer_strength, outer = _in_force.get()
         with ExitStack() as stack:
             if self.strength > outer_strength:
                 if outer is not None:
                     stack.enter_context(Patch(outer, 'is_suspended', True))
-                _in_force.append((self.strength, self._start(model, stack)))
-                stack.callback(_in_force.pop)
+                token = _in_force.set((self.strength, self._start(model, stack)))
+                stack.callback(_in_force.reset, token)
             try:
                 yield
             except RuntimeError as error:
@@ -125,7 +123,7 @@ def exact_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:
 
 def stronger_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:
     """Those of ``exact_remedies`` that would add to what is in force here."""
-    strength = _in_force[-1][0] if _in_force else 0
+    strength, _ = _in_force.get()
     return [(remedy,) for remedy in _ladder(device) if remedy.strength > strength]
 
 

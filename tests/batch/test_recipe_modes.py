@@ -144,6 +144,25 @@ def test_exact_computes_the_updates_of_the_recipes_devices(tmp_path, model):
     assert_weights(run, emulate_devices(cfg, tmp_path))
 
 
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.seen = {'steps': 0}
+
+    def forward(self, inputs, labels, mode):
+        self.seen['steps'] += mode == 'loss'
+        return super().forward(inputs * (1 + self.seen['steps'] % 2), labels, mode)
+
+
+def test_under_exact_a_counter_in_a_dict_advances_once_in_four_pieces(tmp_path):
+    cfg = recipe(length=48)
+    cfg.model = dict(type=f'{HERE}.Counting')
+    run = Run(with_hook(cfg, mode='exact'), tmp_path)
+    assert run.trace.sizes == [16] * 6 and plan_of(run)[0] == 4
+    assert run.runner.model.seen == {'steps': 6}
+    assert_weights(run, emulate_devices(cfg, tmp_path))
+
+
 def test_exact_averages_buffers_where_the_recipe_does(tmp_path):
     cfg = recipe(dict(stateful=True), length=55, custom_hooks=[dict(type='SyncBuffersHook')])
     run = Run(with_hook(cfg, mode='exact'), tmp_path)

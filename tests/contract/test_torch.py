@@ -37,6 +37,7 @@ def test_where_a_module_keeps_its_parts():
     assert list(vars(norm)[_torch.BUFFERS])[2] == 'num_batches_tracked'
     norm.register_forward_pre_hook(print), norm.register_forward_hook(print)
     assert all(vars(norm)[hooks] for hooks in _torch.FORWARD_HOOKS)
+    assert {*_torch.FORWARD_HOOKS, '_backward_hooks'} <= {*_torch.MODULE_HOOKS}
 
 
 def test_versions_and_views():
@@ -45,6 +46,15 @@ def test_versions_and_views():
     tensor[:2].add_(1)
     assert _torch.version_of(tensor) > before
     assert _torch.is_view(tensor[:2]) and not _torch.is_view(tensor)
+
+
+def test_a_write_can_be_hidden_from_autograd():
+    tensor = torch.zeros(4)
+    before = _torch.version_of(tensor)
+    with _torch.version_preserved(tensor):
+        _torch.copy_each([tensor], [torch.ones(4)])
+    assert _torch.version_of(tensor) == before
+    assert tensor.tolist() == [1] * 4
 
 
 def test_a_storage_knows_its_owners():

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -73,16 +74,16 @@ def test_sync_bn_with_a_loss_that_each_device_normalises_cannot_be_exact(digits,
 class OutOfMemory(Hook):
     """Simulated: the head's second call in each iteration fails, and so does its sixth."""
 
+    def before_train(self, runner):
+        device = weakref.proxy(self)  # A retry winds back all that the model holds.
+        runner.model.bbox_head.register_forward_hook(lambda *_: device.fail())
+
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        calls = itertools.count(1)
+        self.calls = itertools.count(1)
 
-        def fail(*_):
-            if (call := next(calls)) == 6:
-                handle.remove()
-            if call in (2, 6):
-                raise torch.cuda.OutOfMemoryError('simulated')
-
-        handle = runner.model.bbox_head.register_forward_hook(fail)
+    def fail(self):
+        if next(self.calls) in (2, 6):
+            raise torch.cuda.OutOfMemoryError('simulated')
 
 
 def test_an_oom_in_either_pass_over_the_pieces_changes_nothing(digits, tmp_path):

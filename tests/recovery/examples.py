@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import sys
 import uuid
+import weakref
 from pathlib import Path
 
 import torch
@@ -61,8 +62,9 @@ class Squeeze(Hook):
         self.seen, self.iteration = [], None
 
     def before_run(self, runner):
-        runner.model.register_forward_pre_hook(self.note, with_kwargs=True)
-        runner.model.backbone.register_forward_hook(self.squeeze)
+        device = weakref.proxy(self)  # A retry winds back all that the model holds.
+        runner.model.register_forward_pre_hook(lambda *call: device.note(*call), with_kwargs=True)
+        runner.model.backbone.register_forward_hook(lambda *_: device.squeeze())
 
     def before_train_iter(self, runner, **_):
         self.iteration = runner.iter
@@ -73,7 +75,7 @@ class Squeeze(Hook):
     def note(self, model, args, kwargs):
         self.samples = kwargs['data_samples']
 
-    def squeeze(self, *_):
+    def squeeze(self):
         if len(self.samples) > self.fits or self.too_large(self.samples):
             raise torch.cuda.OutOfMemoryError('simulated')
         self.seen += self.samples

@@ -107,7 +107,7 @@ class RandomFaults(Hook):
         self.countdown -= 1
         if self.countdown == 0:
             self.raised[phase] += 1
-            self.raised['under a remedy'] += bool(remedies._in_force)
+            self.raised['under a remedy'] += bool(remedies._in_force.get()[0])
             self.faults_left -= 1
             self.arm(0.7)
             raise torch.cuda.OutOfMemoryError('simulated')

@@ -13,7 +13,8 @@ from mmadapt import OOMRecoveryHook
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.patch import Patch
 from mmadapt._recovery.errors import OOMRecoveryError
-from mmadapt._step import backup, offload, offload_stores, recompute, remedies
+from mmadapt._state import backup
+from mmadapt._step import offload, offload_stores, recompute, remedies
 from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.micro_batches import take
 from tests.recovery import toy
@@ -30,7 +31,7 @@ def small_tensors_count(monkeypatch):
 
 
 def strength():
-    return remedies._in_force[-1][0] if remedies._in_force else 0
+    return remedies._in_force.get()[0]
 
 
 def needs(remedy, phase='forward'):

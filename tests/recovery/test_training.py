@@ -113,7 +113,7 @@ def test_a_batch_too_large_to_preprocess_is_split_first(tmp_path):
 
     def run(faults):
         preprocessor = Scale()
-        preprocessor.faults = faults
+        preprocessor.faults = faults.outside()
         return train(tmp_path, Toy(data_preprocessor=preprocessor))
 
     disturbed = run(above(3, 'preprocess'))

@@ -9,6 +9,7 @@ import random
 import re
 import resource
 import uuid
+import weakref
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ from torch import nn
 
 from mmadapt import OOMRecoveryHook
 from mmadapt._memory.limit import trim_heap
+
+DEVICES = []
 
 
 class Samples(torch.utils.data.Dataset):
@@ -51,8 +54,13 @@ class Faults:
         self.raised = []
         self.calls = []
 
+    def outside(self):
+        """For a model to hold. It stands for the device, which a retry must not wind back."""
+        DEVICES.append(self)
+        return weakref.proxy(self)
+
     def __deepcopy__(self, memo):
-        return self
+        return self.outside()
 
     def visit(self, phase, indices):
         self.calls.append((phase, indices))
@@ -77,7 +85,7 @@ class Toy(BaseModel):
     def __init__(self, faults=None, norm=False, **kwargs):
         super().__init__(**kwargs)
         torch.manual_seed(0)
-        self.faults = faults or Faults()
+        self.faults = (faults or Faults()).outside()
         self.stem = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16) if norm else nn.Tanh())
         self.body = nn.Linear(16, 16)
         self.head = nn.Linear(16, 2)

@@ -9,7 +9,7 @@ from mmengine.dataset import default_collate, pseudo_collate
 from mmengine.structures import BaseDataElement
 
 from mmadapt._core.plan import even_ranges
-from mmadapt._step.backup import BatchBackup
+from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.micro_batches import count_samples, join_predictions, merge_logs, take
 

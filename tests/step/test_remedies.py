@@ -16,8 +16,9 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._engine.patch import stand_in_parameters
 from mmadapt._memory import host
 from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._state.backup import backup_bytes
 from mmadapt._step import offload_stores
-from mmadapt._step.remedies import backup_bytes, exact_remedies, parse_remedy, stronger_remedies
+from mmadapt._step.remedies import exact_remedies, parse_remedy, stronger_remedies
 
 CPU = torch.device('cpu')
 REMEDIES = ['recompute 30%', 'recompute 60%', 'recompute 100%', 'recompute and offload', 'offload']
@@ -299,19 +300,22 @@ def test_a_hook_inside_a_block_fires_once():
     assert len(calls) == 2
 
 
+OUTSIDE_THE_MODEL = torch.Generator()
+
+
 def test_a_block_that_cannot_repeat_itself_fails_once_and_is_then_left_alone():
     class Noisy(Block):
         def forward(self, x):
-            return self.branch(x + torch.randn(x.shape, generator=generator))
+            return self.branch(x + torch.randn(x.shape, generator=OUTSIDE_THE_MODEL))
 
     def gradient(*remedies):
-        generator.manual_seed(0)
+        OUTSIDE_THE_MODEL.manual_seed(0)
         model.zero_grad()
         with applied(model, *remedies):
             model(torch.ones(ROWS, WIDTH)).backward()
         return model.stem.weight.grad
 
-    generator, model = torch.Generator(), Net(Noisy, depth=1)
+    model = Net(Noisy, depth=1)
     with pytest.raises(RuntimeError, match='Noisy gave another result') as caught:
         gradient('recompute')
     assert is_out_of_memory(caught.value)

@@ -24,8 +24,8 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import enforce_memory_limit
 from mmadapt._memory.meters import Meter
 from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._state.backup import backup_bytes
 from mmadapt._state.snapshot import Snapshot, snapshot_of
-from mmadapt._step.remedies import backup_bytes
 
 # Makes one batch. Batches are made inside the measurement, and are gone after their step.
 BatchMaker = Callable[[], Any]

@@ -21,7 +21,6 @@ from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
-from mmadapt._step.virtual_ranks.state import lists_of
 
 # Makes a batch of the samples at these positions in one list.
 BatchOf = Callable[[Sequence[int]], Any]
@@ -240,7 +239,8 @@ def _list_lengths(model: nn.Module) -> dict[str, int]:
     return {
         f'{path}.{name}'.lstrip('.'): len(items)
         for path, module in model.named_modules()
-        for name, items in lists_of(module).items()
+        for name, items in vars(module).items()
+        if type(items) is list
     }
 
 

@@ -15,8 +15,8 @@ from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import unwrap_model
+from mmadapt._state.backup import BatchBackup, ModuleBackup
 from mmadapt._state.rng import RngState
-from mmadapt._step.backup import BatchBackup, ModuleBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.micro_batches import (
     UnsplittableError,

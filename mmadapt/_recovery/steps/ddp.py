@@ -21,7 +21,7 @@ from torch import nn
 from mmadapt import _torch
 from mmadapt._engine.patch import Patch, stand_in_parameters
 from mmadapt._recovery.steps.gradients import GradientProgress
-from mmadapt._step.backup import TensorCopies
+from mmadapt._state.tensors import TensorCopies
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.transcript import Transcript
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mmadapt._recovery.steps.base import EvalStep
-from mmadapt._step.backup import BatchBackup
+from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 
 _LARGEST_DICT = 1000

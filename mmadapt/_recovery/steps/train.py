@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from mmengine.dist import get_world_size
@@ -20,11 +20,9 @@ from mmadapt._engine.patch import Patch
 from mmadapt._recovery.steps.base import Stage, Step
 from mmadapt._recovery.steps.ddp import DdpStep
 from mmadapt._recovery.steps.gradients import GradientProgress
-from mmadapt._step.backup import GradientBackup, ModuleBackup
+from mmadapt._state.backup import GradientBackup, ModuleBackup
 from mmadapt._step.errors import CannotRecoverError
-from mmadapt._step.micro_batches import (
-    merge_logs,
-)
+from mmadapt._step.micro_batches import merge_logs
 
 
 class TrainStep(Step):
@@ -175,22 +173,26 @@ class TrainStep(Step):
 
     def _accumulate(self, piece: Any, share: float) -> dict:
         """Run the model's own step on one piece, with its update cut down to a backward pass."""
-        calls = []
+        wrapper, calls = self._optim_wrapper, []
 
         def update_params(loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
             self._transcript.check_silence()
             calls.append((args, kwargs))
-            accumulation.accumulate(self._optim_wrapper, loss * share)
+            OptimWrapper.update_params(wrapper, loss)
 
         if self.samples and self.samples.start:
-            self._module_backup.restore_averages()
-        with ExitStack() as stack:
-            stack.enter_context(Patch(self._optim_wrapper, 'update_params', update_params))
-            if self._ddp is None and self._gradients.delivered:
-                stack.enter_context(self._gradients.skipping(self.module, is_exact=False))
+            self._module_backup.restore_frozen()
+        with (
+            Patch(wrapper, 'update_params', update_params),
+            accumulation.weighted(wrapper, share),
+            accumulation.without_update(wrapper, _refuse_own_update),
+            self._gradients.skipping(self.module, is_exact=False)
+            if self._ddp is None and self._gradients.delivered
+            else nullcontext(),
+        ):
             log = self._call(piece)
-        if len(calls) != 1 or accumulation.iteration_counts(self._optim_wrapper) != self._counts:
-            _refuse_own_update()
+            if len(calls) != 1 or accumulation.iteration_counts(wrapper) != [self._counts[0] + 1]:
+                _refuse_own_update()
         self._update_options = calls[0]
         return {
             key: value.detach() if isinstance(value, torch.Tensor) else value
@@ -198,7 +200,7 @@ class TrainStep(Step):
         }
 
 
-def _refuse_own_update(*_: Stage) -> None:
+def _refuse_own_update(*_: Any, **__: Any) -> NoReturn:
     raise CannotRecoverError(
         "the model's train_step cannot be split, because it does not leave the update to one "
         'call of optim_wrapper.update_params'

@@ -11,10 +11,10 @@ from torch import nn
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
-from mmadapt._engine import accumulation
+from mmadapt._engine.accumulation import weighted, without_update
 from mmadapt._engine.patch import Patch
+from mmadapt._state.backup import BatchBackup, GradientBackup
 from mmadapt._state.rng import preserve_rng
-from mmadapt._step.backup import BatchBackup, GradientBackup
 from mmadapt._step.micro_batches import merge_logs
 from mmadapt._step.virtual_ranks.collate import PieceCollate
 from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers
@@ -50,8 +50,8 @@ class VirtualRanksStep:
 
     def __call__(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
         if self._collate is None:
-            weighted = self._loss_weight != 1
-            with _weighted(optim_wrapper, self._loss_weight) if weighted else nullcontext():
+            weight = self._loss_weight
+            with weighted(optim_wrapper, weight) if weight != 1 else nullcontext():
                 return self._run(step, data, optim_wrapper)
         # The first rank goes last: it is the one whose state stays, and that takes the update.
         pieces = list(enumerate(self._collate.split(data)))[::-1]
@@ -81,10 +81,10 @@ class VirtualRanksStep:
             rank, (count, piece) = pieces.pop(0)
             with ExitStack() as stack:
                 # DDP weighs the ranks alike, even where one of them has a sample less.
-                stack.enter_context(_weighted(optim_wrapper, self._loss_weight / len(sizes)))
+                stack.enter_context(weighted(optim_wrapper, self._loss_weight / len(sizes)))
                 if rank:
                     stack.enter_context(self._states.as_rank(rank))
-                    stack.enter_context(_without_update(optim_wrapper))
+                    stack.enter_context(_as_other_rank(optim_wrapper))
                 if normalizers:
                     stack.enter_context(normalizers.supplying(count))
                 log = self._run(step, piece, optim_wrapper) or {}
@@ -101,7 +101,7 @@ class VirtualRanksStep:
                 backup = BatchBackup(piece, True)
                 with (
                     self._states.as_rank(None),
-                    _without_update(optim_wrapper),
+                    _as_other_rank(optim_wrapper),
                     normalizers.collecting(count),
                 ):
                     step(piece, optim_wrapper)
@@ -110,24 +110,13 @@ class VirtualRanksStep:
         return normalizers
 
 
-def _weighted(optim_wrapper: Any, weight: float) -> Patch:
-    scale_loss = optim_wrapper.scale_loss
-    return Patch(optim_wrapper, 'scale_loss', lambda loss: scale_loss(loss * weight))
-
-
 @contextmanager
-def _without_update(optim_wrapper: Any) -> Iterator[None]:
-    counts = accumulation.iteration_counts(optim_wrapper)
-    try:
-        with (
-            Patch(optim_wrapper, 'should_update', lambda: False),
-            Patch(optim_wrapper, 'should_sync', lambda: False),
-            Patch(optim_wrapper, 'step', _refuse_own_update),
-            Patch(optim_wrapper, 'zero_grad', _refuse_own_update),
-        ):
-            yield
-    finally:
-        accumulation.set_iteration_counts(optim_wrapper, counts)
+def _as_other_rank(optim_wrapper: Any) -> Iterator[None]:
+    with (
+        without_update(optim_wrapper, _refuse_own_update),
+        Patch(optim_wrapper, 'should_sync', lambda: False),
+    ):
+        yield
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:

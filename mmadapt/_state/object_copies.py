@@ -1,0 +1,155 @@
+"""Putting back what the walk has found. Objects are restored in place, so references stay valid."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import pickle
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmadapt._state.walk import Contents, hooks_of
+
+# An object with a larger pickle, such as a tokenizer, would slow every step down.
+_MOST_PICKLED_BYTES = 2**16
+_too_large_to_pickle: set[type] = set()
+
+
+class ObjectCopies:
+    """Copies of all contents but the tensors, for which each kind of backup has its own way.
+
+    An iterator cannot be wound back, so a copy takes its place.
+
+    Args:
+        contents: What to copy.
+        is_frequent: Whether one is taken at every step.
+    """
+
+    def __init__(self, contents: Contents, is_frequent: bool = True) -> None:
+        self._contents = contents
+        self._namespaces = [*map(dict.copy, contents.namespaces)]
+        self._dicts = [[*_base_of(each).items(each)] for each in contents.dicts]
+        self._collections = [*map(list, contents.collections)]
+        self._attributes = [read(holder) for holder, read in contents.attributes]
+        self.arrays = [(array, array.copy()) for array in contents.arrays]
+        self._generators = [*map(_generator_undo, contents.generators)]
+        self._iterators: dict[int, Any] = {}
+        self._pickles: list[tuple[Any, bytes | None]] = []
+        for value in contents.opaque:
+            with suppress(Exception):
+                is_replaceable = not isinstance(contents.holder_of(value), (tuple, frozenset))
+                if isinstance(value, Iterator) and is_replaceable:
+                    self._iterators[id(value)] = self._copy_iterator(value)
+                    continue
+            self._pickles.append((value, _pickled(value, is_frequent)))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(saved is not None for _, saved in self._pickles)
+
+    def _copy_iterator(self, iterator: Any) -> Any:
+        """The copy goes over the same layers and tensors, and not over copies of them."""
+        contents = self._contents
+        held = (*contents.found.values(), *contents.parameters, *contents.tensors)
+        shared = {id(each): each for each in held if isinstance(each, (nn.Module, torch.Tensor))}
+        return copy.deepcopy(iterator, shared)
+
+    def restore(self, replaces_iterators: bool = True) -> list[str]:
+        """Returns the names of the objects that may have kept a change."""
+        contents = self._contents
+        spares = self._iterators if replaces_iterators else {}
+        stand_ins = {key: self._copy_iterator(spare) for key, spare in spares.items()}
+
+        def current(values: Any) -> Any:
+            return [stand_ins.get(id(each), each) for each in values] if stand_ins else values
+
+        for namespace, saved in zip(contents.namespaces, self._namespaces):
+            if saved or namespace:
+                if namespace.keys() != saved.keys():
+                    namespace.clear()
+                namespace.update(zip(saved, current(saved.values())) if stand_ins else saved)
+        for hooks in map(hooks_of, contents.hookless):
+            for container in filter(None, hooks):
+                container.clear()
+        for target, items in zip(contents.dicts, self._dicts):
+            _refill_dict(target, [key for key, _ in items], current([value for _, value in items]))
+        for collection, items in zip(contents.collections, self._collections):
+            _refill(collection, current(items))
+        for (holder, read), saved in zip(contents.attributes, self._attributes):
+            _set_attributes(holder, read(holder), dict(zip(saved, current(saved.values()))))
+        for array, values in self.arrays:
+            np.copyto(array, values)
+        for undo in self._generators:
+            undo()
+        return [contents.name_of(each) for each, was in self._pickles if not _put_back(each, was)]
+
+
+def _base_of(target: dict) -> Any:
+    """A subclass's own methods may store copies, as those of a ConfigDict do."""
+    return OrderedDict if isinstance(target, OrderedDict) else dict
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _refill_dict(target: dict, keys: list[Any], values: list[Any]) -> None:
+    base = _base_of(target)
+    if not (_are_same(base.keys(target), keys) and _are_same(base.values(target), values)):
+        base.clear(target)
+        for key, value in zip(keys, values):
+            base.__setitem__(target, key, value)
+
+
+def _refill(collection: Any, items: list[Any]) -> None:
+    if not _are_same(collection, items):
+        while collection:  # an array has no clear()
+            collection.pop()
+        (collection.update if isinstance(collection, set) else collection.extend)(items)
+
+
+def _set_attributes(holder: Any, present: dict[str, Any], saved: dict[str, Any]) -> None:
+    base: Any = type if isinstance(holder, type) else object
+    for name in present.keys() - saved.keys():
+        base.__delattr__(holder, name)
+    for name, value in saved.items():
+        if name not in present or present[name] is not value:
+            base.__setattr__(holder, name, value)
+
+
+def _generator_undo(generator: Any) -> Callable[[], Any]:
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, 'state', bits.state)
+    return functools.partial(generator.set_state, generator.get_state())
+
+
+def _pickled(value: Any, is_frequent: bool = False) -> bytes | None:
+    if isinstance(value, np.memmap) or (is_frequent and type(value) in _too_large_to_pickle):
+        return None
+    try:
+        pickled = pickle.dumps(value)
+    except Exception:
+        return None
+    if len(pickled) > _MOST_PICKLED_BYTES:
+        _too_large_to_pickle.add(type(value))
+    return pickled
+
+
+def _put_back(value: Any, saved: bytes | None) -> bool:
+    """Whether an object whose state shows only in its pickle is as it was, or could be made so."""
+    if saved is not None and _pickled(value) != saved:
+        with suppress(Exception):
+            value.__setstate__(pickle.loads(saved).__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
+        return _pickled(value) == saved
+    return saved is not None
