@@ -17,14 +17,6 @@ from tests.batch import toys
 MODEL = dict(type=f'{__name__}.Net')
 
 
-@pytest.fixture
-def quick_runs(monkeypatch):
-    """Leave out the plot, and asking git for a hash."""
-    monkeypatch.setattr('mmadapt._batch.hook.plot_trials', lambda *_: None)
-    for module in ('runner.runner', 'hooks.runtime_info_hook'):
-        monkeypatch.setattr(f'mmengine.{module}.get_git_hash', str)
-
-
 class Net(toys.Net):
     """Has BatchNorm and dropout, and no state that a checkpoint lacks."""
 

@@ -10,8 +10,8 @@ from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
 from tests.batch import toys
-from tests.batch.resuming import MODEL, Run, assert_same_end, quick_runs  # noqa: F401
 from tests.batch.toys import with_hook
+from tests.resume.runs import MODEL, Run, assert_same_end
 
 pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
 HOOKS = {

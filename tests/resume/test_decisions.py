@@ -7,11 +7,10 @@ import torch
 from mmengine import Config
 
 from mmadapt._core.errors import AdaptError
-from tests.batch.resuming import quick_runs  # noqa: F401
 from tests.batch.toys import Run, epoch_recipe, iteration_recipe, with_hook
 
 pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
-FIXTURES = Path(__file__).parent / 'fixtures'
+FIXTURES = Path(__file__).parents[1] / 'batch/fixtures'
 # At k = 4, the first checkpoint of each is inside the warmup and the second is after it.
 either_loop = pytest.mark.parametrize(
     ('recipe', 'checkpoints'),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.batch import toys
-from tests.batch.resuming import MODEL, Run, assert_same_end, quick_runs  # noqa: F401
+from tests.resume.runs import MODEL, Run, assert_same_end
 
 pytestmark = pytest.mark.usefixtures('device', 'quick_runs')
 RECOVERY = dict(type='mmadapt.OOMRecoveryHook')
