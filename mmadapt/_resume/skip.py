@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+import mmengine
 import torch
-from mmengine.runner import Runner
+from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.utils import digit_version
 from torch.utils.data import DataLoader, IterableDataset
 
 from mmadapt import _torch
@@ -32,28 +34,26 @@ def skip_trained_batches(runner: Runner) -> None:
     cycle = getattr(loop, 'dataloader_iterator', None)
     if cycle is None or loop.iter == 0 or isinstance(cycle, _Skipping):
         return
-    if not advances_on_resume(type(loop)):
-        return
     restore_order(runner, Progress(meta=dict(seed=runner.seed)))
     stock = type(cycle)
-    mixin: type = _Skipping if hasattr(stock, 'skip_iter') else _Discarding
-    if os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0'):
-        if mixin is _Discarding:
-            return
-        mixin = _Reloading
-    elif getattr(loop, 'fast_forward_on_resume', False) and _is_indexed(loop.dataloader):
+    reloads = os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0')
+    # Only in a known loop can a plain ``next`` be taken for one whose batch is dropped.
+    if not hasattr(stock, 'skip_iter') and (reloads or not advances_on_resume(type(loop))):
+        return
+    fast_forwards = getattr(loop, 'fast_forward_on_resume', False)
+    if fast_forwards and not reloads and _is_indexed(loop.dataloader):
         # OneDL's option starts the samples over, to save time that this skip does not take.
         loop.fast_forward_on_resume = False
         runner.logger.info('fast_forward_on_resume is not needed: the run keeps its sample order.')
     # The class carries the skip, because install_train_loader makes another iterator of it.
-    members = dict(loop=loop, stock=stock)
-    loop.dataloader_iterator.__class__ = type(stock.__name__, (mixin, stock), members)
+    members = dict(loop=loop, stock=stock, reloads=reloads)
+    loop.dataloader_iterator.__class__ = type(stock.__name__, (_Skipping, stock), members)
 
 
 def advances_on_resume(loop_class: Any) -> bool:
-    """Whether ``run`` is one that passes over ``iter`` batches. Its log message gives it away."""
-    constants = inspect.unwrap(loop_class.run).__code__.co_consts
-    return any(str(constant).startswith('Advance dataloader') for constant in constants)
+    """Whether ``run`` is mmengine's own, in a version known to pass over ``iter`` batches."""
+    is_own = inspect.unwrap(loop_class.run).__module__ == IterBasedTrainLoop.__module__
+    return is_own and digit_version(mmengine.__version__) >= digit_version('0.10.7')
 
 
 class _Skipping:
@@ -61,7 +61,9 @@ class _Skipping:
 
     loop: Any
     stock: type
+    reloads: bool
     _epoch: int
+    _calls = 0
 
     def __init__(self, dataloader: Any) -> None:
         # The workers start at the skip, or they would prefetch past batches.
@@ -69,11 +71,22 @@ class _Skipping:
         self._dataloader = dataloader
         self._iterator: Any = None if _is_indexed(dataloader) else iter(dataloader)
 
+    def __next__(self: Any) -> Any:
+        """mmengine's loop calls this once for each past batch, and drops the result."""
+        # A hook has sent the run back to its start, or a loop that could ask to skip has not.
+        if self.loop.iter == 0 or hasattr(self.stock, 'skip_iter'):
+            self.skip_iter(0)
+            return next(self)
+        self._calls += 1
+        if self._calls == self.loop.iter:
+            self.skip_iter(self._calls)
+        return None
+
     def skip_iter(self, count: int) -> None:
         """Pass over the first ``count`` batches. OneDL's loop calls this by name."""
+        loader, reloads = self._dataloader, self.reloads
         self.__class__ = self.stock
-        loader = self._dataloader
-        if not _is_indexed(loader):
+        if reloads or not _is_indexed(loader):
             return _discard(self, count)
         batches = _torch.index_batches(loader)
         # A sampler may keep its position in itself, so a pass that has begun is carried on.
@@ -97,29 +110,6 @@ class _Skipping:
         with Patch(loader, _index_source(loader), resumed), torch.random.fork_rng(devices=[]):
             self._iterator = iter(loader)
         return None
-
-
-class _Discarding(_Skipping):
-    """For a loop that calls ``next`` once for each past batch, and drops the result."""
-
-    _calls = 0
-
-    def __next__(self: Any) -> Any:
-        if self.loop.iter == 0:  # A hook has sent the run back to its start.
-            self.skip_iter(0)
-            return next(self)
-        self._calls += 1
-        if self._calls == self.loop.iter:
-            self.skip_iter(self._calls)
-        return None
-
-
-class _Reloading(_Skipping):
-    """Loads the past batches, where OneDL's loop would skip them by itself."""
-
-    def skip_iter(self, count: int) -> None:
-        self.__class__ = self.stock
-        _discard(self, count)
 
 
 class _ResumedBatches:

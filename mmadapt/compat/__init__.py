@@ -52,7 +52,7 @@ def _find_packages_without_pkg_resources() -> bool:
 
     Can go when mmengine has a release that uses ``importlib``.
     """
-    if package_folder('pkg_resources') or not _mmengine.package_lookup_needs_pkg_resources():
+    if package_folder('pkg_resources') or not _mmengine.package_lookup_lacks_pkg_resources():
         return False
     _mmengine.replace_package_lookup()
     return True

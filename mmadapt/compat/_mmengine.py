@@ -37,8 +37,12 @@ def _get_installed_path(package: str) -> str:
 
 
 @functools.cache  # The look-up is replaced afterwards.
-def package_lookup_needs_pkg_resources() -> bool:
-    return 'pkg_resources' in mmengine.utils.package_utils.is_installed.__code__.co_names
+def package_lookup_lacks_pkg_resources() -> bool:
+    try:
+        mmengine.utils.package_utils.is_installed('mmengine')
+    except ModuleNotFoundError as error:
+        return error.name == 'pkg_resources'
+    return False
 
 
 def has_renamed_toolbox() -> bool:

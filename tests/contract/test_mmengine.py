@@ -1,6 +1,8 @@
 """What mmadapt._engine relies on in mmengine. A failure here says why an upgrade broke the rest."""
 
+import inspect
 from itertools import islice
+from unittest.mock import MagicMock
 
 import mmengine.dist.utils
 import pytest
@@ -111,6 +113,12 @@ def test_the_launcher_looks_its_starter_up_when_it_runs():
 
 def test_the_iteration_based_loop_passes_over_trained_batches(trained):
     assert advances_on_resume(IterBasedTrainLoop)
+    loop = MagicMock(_iter=3, _max_iters=3, fast_forward_on_resume=False)
+    inspect.unwrap(IterBasedTrainLoop.run)(loop)
+    if hasattr(trained.train_loop.dataloader_iterator, 'skip_iter'):
+        loop.dataloader_iterator.skip_iter.assert_called_once_with(3)
+    else:
+        assert loop.dataloader_iterator.__next__.call_count == 3
     assert trained.train_loop.dataloader_iterator._epoch == 0
 
 

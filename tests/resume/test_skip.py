@@ -1,5 +1,4 @@
 import inspect
-import logging
 import uuid
 from functools import partial
 
@@ -7,7 +6,6 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
-from mmengine.logging import print_log
 from mmengine.model import BaseModel
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.utils.data import BatchSampler, IterableDataset
@@ -88,6 +86,21 @@ class NeverAdvances(IterBasedTrainLoop):
             self.run_iter(next(self.dataloader_iterator))
 
 
+class LoadsPastBatches(IterBasedTrainLoop):
+    def run(self):
+        self.runner.call_hook('before_train')
+        self.runner.call_hook('before_train_epoch')
+        for _ in range(self._iter):
+            assert next(self.dataloader_iterator) is not None
+        while self._iter < self._max_iters:
+            self.run_iter(next(self.dataloader_iterator))
+
+
+class CallsStockRun(IterBasedTrainLoop):
+    def run(self):
+        return super().run()
+
+
 class AdvancesByItself(IterBasedTrainLoop):
     """A stand-in for OneDL's loop, which asks its iterator to skip."""
 
@@ -99,7 +112,6 @@ class AdvancesByItself(IterBasedTrainLoop):
     def run(self):
         self.runner.call_hook('before_train')
         self.runner.call_hook('before_train_epoch')
-        print_log('Advance dataloader', level=logging.DEBUG)
         self.dataloader_iterator.skip_iter(self._iter)
         while self._iter < self._max_iters:
             self.run_iter(next(self.dataloader_iterator))
@@ -209,6 +221,15 @@ def test_a_loop_that_skips_by_itself_skips_once(tmp_path):
 def test_a_loop_that_skips_nothing_is_left_alone(tmp_path):
     whole = train(tmp_path)
     assert train(tmp_path, 14, hooks=[AsksToSkip], loop=NeverAdvances).seen == whole.seen[:6]
+
+
+@pytest.mark.parametrize('loop', [LoadsPastBatches, CallsStockRun])
+def test_a_loop_with_its_own_run_keeps_its_order_with_no_seed(tmp_path, monkeypatch, loop):
+    seeds = iter([5, 6])
+    monkeypatch.setattr('mmengine.runner.utils.sync_random_seed', lambda: next(seeds))
+    run = partial(train, tmp_path, hooks=[AsksToSkip, Keys], loop=loop, seed=None)
+    whole = run()
+    assert_carries_on(run(14), whole, 14)
 
 
 def test_a_stream_is_read_up_to_its_place(tmp_path):
