@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.dist import all_gather_object, is_main_process
-from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
@@ -21,12 +20,11 @@ from mmadapt._batch.decision import Choice, Decision, units_of
 from mmadapt._batch.options import RECIPE_MODES, Options
 from mmadapt._batch.plan import explanation
 from mmadapt._batch.plan.hook import StepPlanHook
-from mmadapt._batch.plan.planned_recipe import add_recovery, planned_recipe
+from mmadapt._batch.plan.planned_recipe import planned_recipe
 from mmadapt._batch.plan.recipe_batch import choose_plan, recipe_batch_of
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.rescale import advice
 from mmadapt._batch.rescale.largest_batch import choose_largest_batch
-from mmadapt._core.edits import MARK_KEY
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
@@ -35,9 +33,10 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory import host
 from mmadapt._memory.limit import trim_heap
 from mmadapt._memory.meters import CpuMeter, Meter, meter_for
-from mmadapt._resume.hook import ResumeHook
-from mmadapt._resume.record import DECISION_KEY
-from mmadapt._resume.schedule import resumed_state
+from mmadapt._recovery.hook import add_recovery
+from mmadapt._resume.edits import MARK_KEY
+from mmadapt._resume.hook import Resumable, resumed_record, review
+from mmadapt._resume.record import DECISION_KEY, Record, read_record
 from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._state.rng import preserve_rng
 
@@ -55,7 +54,7 @@ _PLAN_OPTIONS = (
 
 
 @HOOKS.register_module()
-class AutoBatchSizeHook(Hook):
+class AutoBatchSizeHook(Resumable):
     """Measure memory before training, and fit the run to the device.
 
     Training then equals, bit for bit, training the ``adapted_config.py`` that the hook writes into
@@ -111,43 +110,40 @@ class AutoBatchSizeHook(Hook):
             base_batch_size=base_batch_size,
             rules=rules,
         )
-        self._rules = self._options.rules or None
-        self._checkpoint: dict[str, Any] | None = None
+        self._is_off = self._options.mode == 'none'
         self._decision: Decision | None = None
         self.choice: Choice | None = None
         self._trim_above_bytes: float | None = None
 
     def before_run(self, runner: Runner) -> None:
         if self._options.mode in RECIPE_MODES:
-            add_recovery(runner, self._options.mode, self._options)  # Its own before_run follows.
-        if self._options.mode != 'none':
-            ResumeHook.of(runner)
+            add_recovery(runner, self._options.mode, self._options.memory_limit, is_late=False)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._checkpoint = resumed_state(checkpoint)
-        run = RunnerView(runner)
-        earlier = self._earlier(run, self._checkpoint) if run.is_resumed else None
+        run, record = RunnerView(runner), read_record(runner, checkpoint)
+        earlier = self._earlier(run, record) if run.is_resumed else None
+        if earlier and not isinstance(runner, Runner):
+            rebuild.check_runner(runner, rescales=True)
         if earlier and earlier.mode in RECIPE_MODES:
-            recovery = add_recovery(runner, earlier.mode, self._options_after(earlier))
-            if recovery is not None:
-                recovery.before_run(runner)
-        if earlier or self._options.mode != 'none' or DECISION_KEY in self._checkpoint['meta']:
-            ResumeHook.of(runner)
+            limit = self._options_after(earlier).memory_limit
+            add_recovery(runner, earlier.mode, limit, is_late=True)
+        # Turned off, the hook takes part only in a run that was adapted.
+        if not self._is_off or DECISION_KEY in record.meta or self._earlier(run, record):
+            super().after_load_checkpoint(runner, checkpoint)
 
     def before_train(self, runner: Runner) -> None:
-        skip_trained_batches(runner)
-        run = RunnerView(runner)
-        # load_from without resume is a new run.
-        checkpoint, self._checkpoint = self._checkpoint if run.is_resumed else None, None
-        earlier = self._earlier(run, checkpoint) if checkpoint else None
-        if self._decision is not None or (self._options.mode == 'none' and not earlier):
+        run, record = RunnerView(runner), resumed_record(runner)
+        earlier = self._earlier(run, record) if record else None
+        if self._decision is not None or (self._is_off and not earlier):
+            skip_trained_batches(runner)
             return
+        super().before_train(runner)
         if len(run.hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
         mode = earlier.mode if earlier else self._options.mode
         rebuild.check_runner(runner, rescales=mode not in RECIPE_MODES)
         with preserve_rng():
-            self._adapt(run, earlier, checkpoint)
+            self._adapt(run, earlier, record)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._trim_above_bytes and host.resident_bytes() > self._trim_above_bytes:
@@ -157,16 +153,14 @@ class AutoBatchSizeHook(Hook):
         if self._decision is not None:
             checkpoint['meta'][DECISION_KEY] = self._decision.to_plain()
 
-    def _earlier(self, run: RunnerView, checkpoint: dict[str, Any]) -> Decision | None:
-        return resume.earlier_decision(run, checkpoint, is_off=self._options.mode == 'none')
+    def _earlier(self, run: RunnerView, record: Record) -> Decision | None:
+        return resume.earlier_decision(run, record, is_off=self._is_off)
 
     def _options_after(self, earlier: Decision) -> Options:
-        kept = earlier.options if self._options.mode == 'none' else {}
+        kept = earlier.options if self._is_off else {}
         return replace(self._options, mode=earlier.mode, **kept)
 
-    def _adapt(
-        self, run: RunnerView, earlier: Decision | None, checkpoint: dict[str, Any] | None
-    ) -> None:
+    def _adapt(self, run: RunnerView, earlier: Decision | None, record: Record | None) -> None:
         runner = run.runner
         options = self._options_after(earlier) if earlier else self._options
         is_adapted = earlier is not None and resume.is_adapted(run.recipe, earlier)
@@ -180,43 +174,37 @@ class AutoBatchSizeHook(Hook):
             if earlier is not None and run.is_scripted:
                 self._publish(runner, earlier, None)
             elif earlier is not None:
-                rescaled = rebuild.rescale_run(runner, configured_batch_size(run.recipe), 1.0, 1.0)
-                ResumeHook.of(runner).review(runner, rescaled, ())
-                self._publish(runner, resume.with_config(earlier, rescaled.config), rescaled)
+                size = configured_batch_size(run.recipe)
+                self._publish(runner, *resume.follow_adapted(runner, earlier, size, ()))
         elif options.mode in RECIPE_MODES:
             if is_adapted:
                 raise AdaptError(
                     'This adapted config has lost its StepPlanHook. Put that back, or resume from '
                     'the config from which it was adapted.'
                 )
-            self._plan(run, options, earlier, checkpoint)
+            self._plan(run, options, earlier)
         elif earlier is not None:
-            self._apply(runner, *resume.follow_decision(runner, earlier, is_adapted), checkpoint)
-        elif checkpoint is not None:
-            decision, rescaled = resume.follow_plain_checkpoint(runner, checkpoint, options.mode)
-            self._apply(runner, self._completed(run, decision), rescaled, checkpoint)
+            self._apply(runner, *resume.follow_decision(runner, earlier, is_adapted))
+        elif record is not None:
+            decision, rescaled = resume.follow_plain_checkpoint(runner, record, options.mode)
+            self._apply(runner, self._completed(run, decision), rescaled)
         else:
             self._resize(run)
 
     def _completed(self, run: RunnerView, decision: Decision) -> Decision:
         """Note in a new decision what it was made from."""
-        decision.rules, decision.source = self._rules, units_of(run.recipe.get(MARK_KEY))
+        decision.rules = self._options.rules or None
+        decision.source = units_of(run.recipe.get(MARK_KEY))
         return decision
 
-    def _plan(
-        self,
-        run: RunnerView,
-        options: Options,
-        earlier: Decision | None,
-        checkpoint: dict[str, Any] | None,
-    ) -> None:
-        runner = run.runner
+    def _plan(self, run: RunnerView, options: Options, earlier: Decision | None) -> None:
+        runner, record = run.runner, resumed_record(run.runner)
         if (meter := _meter_of(run)) is None:
             raise AdaptError(
                 f'mode={options.mode!r} cannot measure memory on {run.device.type!r} here. It '
                 'supports CUDA, and the CPU under Linux. Elsewhere, give StepPlanHook a plan.'
             )
-        if checkpoint is None and not run.is_scripted:
+        if record is None and not run.is_scripted:
             rebuild.check_optimizers(runner)
         self.choice = choice = choose_plan(run, meter, options, earlier)
         decision = self._completed(run, choice.decision)
@@ -228,14 +216,13 @@ class AutoBatchSizeHook(Hook):
             self._publish(runner, decision, None)
         else:
             rescaled = planned_recipe(runner, choice, options)
-            if checkpoint is not None:
-                if earlier is None:
-                    resume.check_plan_continues(decision, rescaled)
-                ResumeHook.of(runner).review(runner, rescaled, earlier.changes if earlier else ())
-            self._apply(runner, decision, rescaled, checkpoint)
+            if record is not None and earlier is None:
+                resume.check_plan_continues(decision, rescaled)
+            review(runner, rescaled, earlier.changes if earlier else ())
+            self._apply(runner, decision, rescaled)
         hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
-        hook.install(runner, checkpoint, **choice.loader_options)
+        hook.install(runner, **choice.loader_options)
         explanation.log_choice(run, choice)
 
     def _resize(self, run: RunnerView) -> None:
@@ -263,18 +250,12 @@ class AutoBatchSizeHook(Hook):
         rescaled = rebuild.rescale_run(
             runner, decision.batch_size, decision.scale, decision.lr_factor, rules=options.rules
         )
-        self._apply(runner, decision, rescaled, None)
+        self._apply(runner, decision, rescaled)
         report.log_decision(run, decision, options.lr_scaling)
         advice.warn_of_a_poor_trade(run, self.choice)
 
-    def _apply(
-        self,
-        runner: Runner,
-        decision: Decision,
-        rescaled: Rescaled,
-        checkpoint: dict[str, Any] | None,
-    ) -> None:
-        rebuild.adapt_runner(runner, rescaled, checkpoint)
+    def _apply(self, runner: Runner, decision: Decision, rescaled: Rescaled) -> None:
+        rebuild.adapt_runner(runner, rescaled)
         decision.changes = decision.changes or plain_changes(rescaled.changes)
         self._publish(runner, decision, rescaled)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,35 +12,29 @@ from mmengine.runner import Runner
 
 from mmadapt._batch.adapt.rebuild import rescale_run
 from mmadapt._batch.decision import Decision, units_of
-from mmadapt._core.edits import MARK_KEY, find_edits
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.recipe import configured_batch_size, parse_dumped_config, setting_of
+from mmadapt._core.recipe import configured_batch_size, setting_of
 from mmadapt._core.rescale import Rescaled
 from mmadapt._core.scaling import LR_EXPONENTS, lr_factor
 from mmadapt._engine.config import read_recipe
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.edits import NEW_RUN
-from mmadapt._resume.hook import ResumeHook
-from mmadapt._resume.record import DECISION_KEY
+from mmadapt._resume.edits import MARK_KEY, NEW_RUN, SCHEDULE, find_edits
+from mmadapt._resume.global_batch import share_of
+from mmadapt._resume.hook import review
+from mmadapt._resume.record import DECISION_KEY, Record
 
-_SCHEDULE = ('train_cfg', 'param_scheduler', 'optim_wrapper')
 
-
-def earlier_decision(
-    run: RunnerView, checkpoint: Mapping[str, Any], *, is_off: bool
-) -> Decision | None:
+def earlier_decision(run: RunnerView, record: Record, *, is_off: bool) -> Decision | None:
     """The checkpoint's own decision, or that behind the adapted config which it trained."""
-    meta = checkpoint['meta']
-    if DECISION_KEY in meta:
-        return Decision.from_plain(meta[DECISION_KEY])
-    saved = parse_dumped_config(meta.get('cfg') or '')
-    mark = saved.get(MARK_KEY)
+    if DECISION_KEY in record.meta:
+        return Decision.from_plain(record.meta[DECISION_KEY])
+    mark = record.config.get(MARK_KEY)
     if not mark or (is_off and units_of(run.recipe.get(MARK_KEY)) == units_of(mark)):
         return None
     decision = Decision.from_mark(mark)
     if decision.plan is None:  # The config may have been trained on other ranks than it was made.
-        decision.batch_size = configured_batch_size(saved)
-        decision.world_size = checkpoint['world_size'] or get_world_size()
+        decision.batch_size = configured_batch_size(record.config)
+        decision.world_size = record.world_size or get_world_size()
     return decision
 
 
@@ -72,7 +66,7 @@ def _is_adapted_by_first_release(recipe: Mapping[str, Any], decision: Decision) 
 def follow_decision(runner: Runner, earlier: Decision, adapted: bool) -> tuple[Decision, Rescaled]:
     """Repeat the checkpoint's decision, with the same global batch."""
     recipe = read_recipe(runner.cfg)
-    size = _share_of(earlier.batch_size, earlier.world_size)
+    size = share_of(earlier.batch_size, earlier.world_size)
     written = configured_batch_size(recipe)
     expected = earlier.configured_batch_size
     if adapted:
@@ -88,35 +82,32 @@ def follow_decision(runner: Runner, earlier: Decision, adapted: bool) -> tuple[D
     runner.logger.info(
         f'AutoBatchSizeHook resumes at batch size {size}, as the checkpoint decided.'
     )
+    resized = _of_batch_size(written, earlier.batch_size)
     if adapted:
-        rescaled = rescale_run(runner, size, 1.0, 1.0)
-        ResumeHook.of(runner).review(runner, rescaled, _of_batch_size(earlier, written))
-        return with_config(decision, rescaled.config), rescaled
+        return follow_adapted(runner, decision, size, resized)
     rescaled = rescale_run(runner, size, decision.scale, decision.lr_factor, rules=decision.rules)
-    ResumeHook.of(runner).review(
-        runner, rescaled, [*earlier.changes, *_of_batch_size(earlier, written)]
-    )
+    review(runner, rescaled, [*earlier.changes, *resized])
     return replace(decision, changes=[]), rescaled
 
 
-def with_config(decision: Decision, config: Mapping[str, Any]) -> Decision:
-    """The decision without the changes that edits to its adapted config have overruled."""
-    holding = [
-        c for c in decision.changes if setting_of(config, c['setting'], c['new']) == c['new']
-    ]
-    return replace(decision, changes=holding)
-
-
-def follow_plain_checkpoint(
-    runner: Runner, checkpoint: Mapping[str, Any], mode: str
+def follow_adapted(
+    runner: Runner, decision: Decision, size: int, resized: Sequence[Mapping[str, Any]]
 ) -> tuple[Decision, Rescaled]:
+    """Train the decision's own config, and drop the changes that edits to it have overruled."""
+    rescaled = rescale_run(runner, size, 1.0, 1.0)
+    review(runner, rescaled, resized)
+    config = rescaled.config
+    kept = [c for c in decision.changes if setting_of(config, c['setting'], c['new']) == c['new']]
+    return replace(decision, changes=kept), rescaled
+
+
+def follow_plain_checkpoint(runner: Runner, record: Record, mode: str) -> tuple[Decision, Rescaled]:
     """Go on at the batch size of a checkpoint that was made without the hook."""
-    recipe = read_recipe(runner.cfg)
-    configured = trained = configured_batch_size(recipe)
-    saved = parse_dumped_config(checkpoint['meta'].get('cfg') or '')
+    configured = trained = configured_batch_size(read_recipe(runner.cfg))
+    saved = record.config
     with suppress(KeyError, AttributeError):
         trained = configured_batch_size(saved)
-    size = _share_of(trained, checkpoint['world_size'] or get_world_size())
+    size = share_of(trained, record.world_size)
     runner.logger.info(
         f'The checkpoint was made without AutoBatchSizeHook, so the run resumes at its own batch '
         f'size of {size}, with no probe.'
@@ -128,15 +119,14 @@ def follow_plain_checkpoint(
     decision = Decision(
         mode, configured, size, scaler.scale, scaler.lr_factor, None, 'checkpoint', get_world_size()
     )
-    changes = _of_batch_size(replace(decision, batch_size=trained), configured)
-    ResumeHook.of(runner).review(runner, rescaled, changes)
+    review(runner, rescaled, _of_batch_size(configured, trained))
     return decision, rescaled
 
 
 def check_plan_continues(decision: Decision, rescaled: Rescaled) -> None:
     """A checkpoint that was made without the hook trained the config as it is written."""
     assert decision.plan
-    sections = (*_SCHEDULE, 'auto_scale_lr')
+    sections = (*SCHEDULE, 'auto_scale_lr')
     if changed := [change.setting for change in rescaled.changes if change.path[0] in sections]:
         raise AdaptError(
             f'The checkpoint was made without AutoBatchSizeHook, so a run at a global batch of '
@@ -145,27 +135,16 @@ def check_plan_continues(decision: Decision, rescaled: Rescaled) -> None:
         )
 
 
-def _share_of(batch_size: int, world_size: int) -> int:
-    world, global_batch = get_world_size(), batch_size * world_size
-    if global_batch % world:
-        raise AdaptError(
-            f'The checkpoint trained on a global batch of {global_batch} ({batch_size} on each of '
-            f'{world_size} ranks), which {world} ranks cannot share equally. Resume on a number '
-            f'of ranks that divides {global_batch}, or {NEW_RUN}.'
-        )
-    return global_batch // world
-
-
-def _of_batch_size(earlier: Decision, written: int) -> list[dict[str, Any]]:
+def _of_batch_size(written: int, trained: int) -> list[dict[str, Any]]:
     """The size of each rank is the hook's doing, and no edit of the user's."""
     return [
-        {'setting': f'train_dataloader.{key}', 'old': written, 'new': earlier.batch_size}
+        {'setting': f'train_dataloader.{key}', 'old': written, 'new': trained}
         for key in ('batch_size', 'sampler.batch_size', 'batch_sampler.batch_size')
     ]
 
 
 def _schedule_differs(saved: Mapping[str, Any], rescaled: Rescaled) -> bool:
-    return any(edit.path[0] in _SCHEDULE for edit in find_edits(saved, rescaled.config))
+    return any(edit.path[0] in SCHEDULE for edit in find_edits(saved, rescaled.config))
 
 
 def _as_first_release_adapted(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mmengine.dist import get_world_size
-from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import Runner
 
@@ -15,22 +13,18 @@ from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
 from mmadapt._resume import mid_epoch
-from mmadapt._resume.hook import ResumeHook
-from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._resume.hook import Resumable, ResumeHook
+from mmadapt._resume.record import Record
 from mmadapt._state.rng import RngState
 from mmadapt._step.backup import TensorCopies
 
 
-class CheckpointOnStop(Hook):
+class CheckpointOnStop(Resumable):
     """Follows a run, so that it can be saved at any step and taken up at the same batch."""
 
-    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        ResumeHook.of(runner)
-
     def before_train(self, runner: Runner) -> None:
-        skip_trained_batches(runner)
+        super().before_train(runner)
         # A hook of its own, which comes after all others whatever this one's priority is.
-        ResumeHook.of(runner)
         if isinstance(runner, Runner) and not RunnerView(runner).hooks(_StopPointHook):
             runner.register_hook(_StopPointHook())
 
@@ -44,19 +38,19 @@ class CheckpointOnStop(Hook):
             return 'No checkpoint was saved, because the weights may be half updated.'
         if _is_sharded(runner):
             return 'No checkpoint was saved, because one rank does not hold all of the state.'
-        resume_hook = ResumeHook.of(runner)
         try:
             if run.is_wrapped or not _is_inside_window(runner):
                 runner.model.zero_grad()  # DDP's may hold a part of the failed batch.
             release_cached_memory(run.device)
             if loop == 'val':
                 mid_epoch.leave_validation(runner)
-            position, resume_hook.stop = follower.stop_point(runner, loop)
-            path = mid_epoch.save_from_this_rank(runner, position, f'oom_iter_{runner.iter}.pth')
+            follower.stop = point = follower.stop_point(runner, loop)
+            name = f'oom_iter_{runner.iter}.pth'
+            path = mid_epoch.save_from_this_rank(runner, point.position, name)
         except Exception as error:  # the OOM is the news, so this must not replace it
             return f'Saving a checkpoint failed too ({type(error).__name__}: {error}).'
         finally:
-            resume_hook.stop = {}
+            follower.stop = None
         return f'Saved {path}; continue from it with --resume.'
 
 
@@ -69,14 +63,14 @@ class _Point:
     buffers: TensorCopies | None = None
 
 
-class _StopPointHook(Hook):
+class _StopPointHook(Resumable):
     """Remembers the moment from which a run that stopped now would go on."""
 
     priority = 'LOWEST'
-    batch_size_rules: Mapping[str, str] = {}
 
     def __init__(self) -> None:
         self.is_training = False
+        self.stop: _Point | None = None
         self._rng: RngState | None = None
         self._window_start: _Point | None = None
 
@@ -96,7 +90,7 @@ class _StopPointHook(Hook):
         if not run.is_wrapped or run.accumulation == 1:
             return
         if self._window_start is None or not _is_inside_window(runner):
-            self._window_start = self._before_iteration(runner)
+            self._window_start = self._present(runner, is_training=True)
             self._window_start.buffers = TensorCopies(run.bare_model.buffers(), on_host=False)
 
     def _note_generators(self, runner: Runner, **_: Any) -> None:
@@ -106,29 +100,23 @@ class _StopPointHook(Hook):
 
     after_train_iter = before_val = after_val = _note_generators
 
-    @property
-    def _generators(self) -> dict[str, Any] | None:
-        return self._rng.to_plain() if self._rng else None
+    def add_to_record(self, runner: Runner, record: Record) -> None:
+        if self.stop is not None:
+            vars(record).update(self.stop.progress)
 
-    def stop_point(
-        self, runner: Runner, loop: str
-    ) -> tuple[mid_epoch.SchedulePosition, dict[str, Any]]:
+    def stop_point(self, runner: Runner, loop: str) -> _Point:
         """Where to save the run. The model's buffers go back to there too."""
         point = self._window_start
         if point is not None and point.buffers and _is_inside_window(runner):
             point.buffers.restore()
-            return point.position, {**point.progress, 'ema_iter': runner.iter}
-        if loop == 'train':
-            point = self._before_iteration(runner)
-            return point.position, point.progress
-        return mid_epoch.SchedulePosition(runner), dict(
-            validated=False, generators=self._generators
-        )
+            return _Point(point.position, {**point.progress, 'ema_iter': runner.iter})
+        return self._present(runner, is_training=loop == 'train')
 
-    def _before_iteration(self, runner: Runner) -> _Point:
-        progress: dict[str, Any] = dict(validated=True, generators=self._generators)
+    def _present(self, runner: Runner, *, is_training: bool) -> _Point:
+        generators = self._rng.to_plain() if self._rng else None
+        progress: dict[str, Any] = dict(validated=is_training, generators=generators)
         start = ResumeHook.of(runner).epoch_start
-        if RunnerView(runner).counts_iterations or start is None:
+        if not is_training or RunnerView(runner).counts_iterations or start is None:
             return _Point(mid_epoch.SchedulePosition(runner), progress)
         # mmengine alone resumes an epoch from its start, so the schedule must stand there.
         progress.update(epoch_start=start, batches_done=runner.iter - start)

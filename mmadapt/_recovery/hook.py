@@ -275,6 +275,16 @@ class OOMRecoveryHook(CheckpointOnStop):
         return signal.reason
 
 
+def add_recovery(runner: Runner, remedy: str, memory_limit: int | None, *, is_late: bool) -> None:
+    """Give the run an OOMRecoveryHook if it has none. ``is_late`` means after ``before_run``."""
+    if not (hooks := RunnerView(runner).hooks(OOMRecoveryHook)):
+        runner.register_hook(hook := OOMRecoveryHook(memory_limit=memory_limit, remedy=remedy))
+        if is_late:
+            hook.before_run(runner)
+    elif remedy == 'exact':
+        hooks[0].remedy = remedy
+
+
 def _place(runner: Runner, loop: str, batch_idx: int) -> str:
     if loop != 'train':
         place = f'{_LOOP_NAMES[loop]} iteration {batch_idx + 1}'

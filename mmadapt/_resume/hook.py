@@ -10,37 +10,61 @@ from mmengine.dist import get_rank, get_world_size
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
-from mmadapt._core.edits import Edit
-from mmadapt._core.errors import AdaptError
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume import mid_epoch, schedule
-from mmadapt._resume.edits import NEW_RUN, check_optimizer_kinds, log_edits, review_edits
-from mmadapt._resume.record import PROGRESS_KEY, Progress, read_progress
+from mmadapt._resume.edits import Edit, check_optimizer_kinds, log_edits, review_edits
+from mmadapt._resume.global_batch import check_global_batch
+from mmadapt._resume.record import Record, read_record
+from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._state.rng import RngState
 
 
+class Resumable(Hook):
+    """A hook under which a run resumes as itself. Overrides call ``super()`` first."""
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        ResumeHook.of(runner)
+
+    def before_train(self, runner: Runner) -> None:
+        skip_trained_batches(runner)
+        ResumeHook.of(runner)
+
+    def add_to_record(self, runner: Runner, record: Record) -> None:
+        """Called at each save, and on resuming. Own state goes into ``record.parts``."""
+
+
+def resumed_record(runner: Runner) -> Record | None:
+    """In ``before_train``, the record that the run goes on from. ``load_from`` is a new run."""
+    run = RunnerView(runner)
+    return next((hook.loaded for hook in run.hooks(ResumeHook) if run.is_resumed), None)
+
+
+def review(runner: Runner, rescaled: Rescaled, changes_then: Sequence[Mapping[str, Any]]) -> None:
+    """Check the edits to a resumed run's config, before it is adapted to ``rescaled``."""
+    if loaded := resumed_record(runner):
+        hook = ResumeHook.of(runner)
+        hook.edits = review_edits(runner, loaded, hook.command_line, rescaled, changes_then)
+
+
 class ResumeHook(Hook):
-    """``mmadapt train`` and mmadapt's hooks attach this one. It is never part of a config.
+    """``mmadapt train`` and each :class:`Resumable` attach it. It is never part of a config.
 
     Attributes:
         command_line: The option behind each setting that ``mmadapt train`` has overridden.
         epoch_start: The iterations before the epoch that is under way, if one is.
-        stop: What differs from the present in the next checkpoint, if a failure writes it.
     """
 
     # It must see the run as all other hooks have left it.
     priority = 'LOWEST'
-    batch_size_rules: Mapping[str, str] = {}
 
     def __init__(self) -> None:
         self.command_line: dict[str, str] | None = None
-        self.stop: dict[str, Any] = {}
-        self._loaded: Progress | None = None
-        self._edits: list[Edit] | None = None
-        self._run: Progress | None = None
+        self.loaded: Record | None = None
+        self.edits: list[Edit] | None = None
         self.epoch_start: int | None = None
+        self._run: Record | None = None
         self._validated_iter: int | None = None
 
     @classmethod
@@ -53,46 +77,38 @@ class ResumeHook(Hook):
             runner.register_hook(hook)
         return hook
 
-    def review(
-        self, runner: Runner, rescaled: Rescaled, changes_then: Sequence[Mapping[str, Any]]
-    ) -> None:
-        """Check the edits to a resumed run's config, before it is adapted to ``rescaled``."""
-        if self._loaded is not None:
-            arguments = (self._loaded, self.command_line, rescaled, changes_then)
-            self._edits = review_edits(runner, *arguments)
-
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        self._loaded, self._edits = read_progress(runner, checkpoint), None
+        self.loaded, self.edits = read_record(runner, checkpoint), None
         if runner._resume and _has_known_loop(runner):
-            check_optimizer_kinds(runner, self._loaded)
-            mid_epoch.restore_order(runner, self._loaded)  # before any hook builds on the loader
+            check_optimizer_kinds(runner, self.loaded)
+            mid_epoch.restore_order(runner, self.loaded)  # before any hook builds on the loader
 
     def before_train(self, runner: Runner) -> None:
-        run, loaded = RunnerView(runner), self._loaded
-        self._loaded = None
+        run, loaded = RunnerView(runner), resumed_record(runner)
+        self.loaded = None
         if not _has_known_loop(runner):
             return
-        self._run = _describe(run, self.command_line)
-        if loaded is None or not run.is_resumed:
-            return
-        if not runner._resume:  # Runner.resume was called by hand.
+        if loaded and not runner._resume:  # Runner.resume was called by hand.
             mid_epoch.restore_sampler_seed(runner, loaded)
-            self._run = _describe(run, self.command_line)
-        self._loaded = loaded = self._take_up(run, loaded, self._run)
+        self._run = _describe(run, self.command_line)
+        if loaded is None:
+            return
+        loaded = self._take_up(run, loaded, _with_parts(runner, self._run))
         self._run.ema_iter = loaded.ema_iter
         self._validated_iter = runner.iter
-        if not run.counts_iterations and loaded.batches_done is None:
-            self._loaded = None
+        if run.counts_iterations or loaded.batches_done is not None:
+            self.loaded = loaded
+        else:
             _go_on(runner, loaded)
 
     def before_train_epoch(self, runner: Runner) -> None:
-        loaded, self._loaded = self._loaded, None
+        loaded, self.loaded = self.loaded, None
         self.epoch_start = runner.iter
         if loaded is None or self._run is None:
             return
         _go_on(runner, loaded)
         # The loop loads the batches that it passes over, and those draw random numbers.
-        restore = RngState().restore if _has_generators(loaded) else lambda: None
+        restore = RngState().restore if loaded.generators else lambda: None
         if RunnerView(runner).counts_iterations:
             _before_first_batch(runner, restore)
         elif loaded.batches_done:
@@ -106,35 +122,37 @@ class ResumeHook(Hook):
         self.epoch_start = None
 
     def before_val(self, runner: Runner) -> None:
-        if self._run is not None:
-            self._validated_iter = runner.iter
+        self._validated_iter = runner.iter
 
     def after_train(self, runner: Runner) -> None:
         self._run = None
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if self._run is None:
+            record = _with_parts(runner, Record(world_size=get_world_size()))
+            if record.is_planned:  # Saved after training. A plan still wants proof of its batch.
+                record.write_into(checkpoint)
             return
         run, meta = RunnerView(runner), checkpoint['meta']
-        progress = replace(self._run, validated=self._validated_iter == meta['iter'])
+        record = replace(self._run, validated=self._validated_iter == meta['iter'])
         by_epoch = not run.counts_iterations
         if by_epoch and self.epoch_start is not None and meta['epoch'] == runner.epoch:
-            progress.epoch_start, progress.validated = self.epoch_start, True
-            progress.batches_done = meta['iter'] - self.epoch_start
+            record.epoch_start, record.validated = self.epoch_start, True
+            record.batches_done = meta['iter'] - self.epoch_start
         if get_world_size() == 1:  # The other ranks have their own of both, and take no part here.
-            progress.generators = RngState().to_plain()
+            record.generators = RngState().to_plain()
             if 'optimizer' in checkpoint and run.accumulation > 1:
-                progress.gradients = mid_epoch.gradients_of(run.bare_model)
-        checkpoint[PROGRESS_KEY] = replace(progress, **self.stop).to_plain()
+                record.gradients = mid_epoch.gradients_of(run.bare_model)
+        _with_parts(runner, record).write_into(checkpoint)
         if runner._randomness_cfg.get('diff_rank_seed'):
             meta['seed'] -= get_rank()  # mmengine takes it for that of rank 0.
 
-    def _take_up(self, run: RunnerView, loaded: Progress, present: Progress) -> Progress:
-        runner, edits = run.runner, self._edits
-        if edits is None:
+    def _take_up(self, run: RunnerView, loaded: Record, present: Record) -> Record:
+        runner, edits = run.runner, self.edits
+        if edits is None:  # No hook has adapted the config.
             edits = review_edits(runner, loaded, self.command_line)
         resized = any(edit.is_of_batch and edit.is_by_user for edit in edits)
-        _check_global_batch(run, loaded, present, resized)
+        check_global_batch(runner, loaded, present, resized)
         length = present.epoch_length
         known = loaded.epoch_length is not None
         recounts = length is not None and (loaded.epoch_length != length if known else resized)
@@ -158,19 +176,19 @@ class ResumeHook(Hook):
             run.logger.info('The checkpoint holds the accumulated gradients, so none is lost.')
         if loaded.ema_iter > runner.iter:
             mid_epoch.hold_ema(runner, loaded.ema_iter)
-        return loaded
+        return loaded if get_world_size() == 1 else replace(loaded, generators=None)
 
 
 def _has_known_loop(runner: Runner) -> bool:
     return isinstance(runner._train_loop, (EpochBasedTrainLoop, IterBasedTrainLoop))
 
 
-def _describe(run: RunnerView, command_line: dict[str, str] | None) -> Progress:
+def _describe(run: RunnerView, command_line: dict[str, str] | None) -> Record:
     """What stays the same throughout a run."""
     loader = run.loader()
     size = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
     ranks = get_world_size()
-    return Progress(
+    return Record(
         world_size=ranks,
         global_batch_size=size * ranks * run.accumulation if isinstance(size, int) else None,
         accumulation=run.accumulation,
@@ -180,33 +198,16 @@ def _describe(run: RunnerView, command_line: dict[str, str] | None) -> Progress:
     )
 
 
-def _check_global_batch(
-    run: RunnerView, loaded: Progress, present: Progress, resized: bool
-) -> None:
-    then, now = loaded.global_batch_size, present.global_batch_size
-    if then is None or now is None or then == now:
-        return
-    if resized:
-        run.logger.warning(
-            f'The global batch goes from {then} to {now}. LRs and lengths in iterations are not '
-            'rescaled for that.'
-        )
-        return
-    share, rest = divmod(then, get_world_size() * run.accumulation)
-    way = f'Resume on {loaded.world_size} ranks' if rest else f'Set the batch size to {share}'
-    raise AdaptError(
-        f'The checkpoint trained on a global batch of {then} with {loaded.world_size} ranks, and '
-        f'this run would take {now} with {present.world_size}. {way}, or {NEW_RUN}.'
-    )
+def _with_parts(runner: Runner, record: Record) -> Record:
+    record = replace(record, parts={})
+    for hook in RunnerView(runner).hooks(Resumable):
+        hook.add_to_record(runner, record)
+    return record
 
 
-def _has_generators(loaded: Progress) -> bool:
-    return loaded.generators is not None and get_world_size() == 1
-
-
-def _go_on(runner: Runner, loaded: Progress) -> None:
+def _go_on(runner: Runner, loaded: Record) -> None:
     """Put the generators back, and run the validation that was next when the run was saved."""
-    if loaded.generators is not None and _has_generators(loaded):
+    if loaded.generators:
         RngState.from_plain(loaded.generators).restore()
     if not loaded.validated and mid_epoch.is_validation_due(runner):
         runner.logger.info('The checkpoint was saved before its validation, which runs now.')

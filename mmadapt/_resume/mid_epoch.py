@@ -22,7 +22,7 @@ from mmadapt._engine.loader import index_sampler, install_train_loader, rebuild_
 from mmadapt._engine.optim import flat_schedulers, group_settings, groups_of
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.record import Progress
+from mmadapt._resume.record import Record
 from mmadapt._resume.schedule import stepping_without_updates
 
 
@@ -85,15 +85,15 @@ def sampler_seed(loader: Any) -> int | None:
     return None if seed is None else int(seed)
 
 
-def restore_sampler_seed(runner: Runner, progress: Progress) -> bool:
+def restore_sampler_seed(runner: Runner, record: Record) -> bool:
     """Give the samplers the seed of the checkpoint's. Returns whether they had another."""
-    spec, seed = runner._train_dataloader, progress.sampler_seed
+    spec, seed = runner._train_dataloader, record.sampler_seed
     sampler_spec = spec.get('sampler') if isinstance(spec, Mapping) else None
     if isinstance(sampler_spec, Mapping):
         if 'seed' in sampler_spec:
             return False
         if seed is None and not runner._randomness_cfg.get('diff_rank_seed'):
-            seed = progress.meta.get('seed')
+            seed = record.meta.get('seed')
     loaders = RunnerView(runner).train_loaders
     drawn = sampler_seed(loaders[0])
     if seed is None or drawn in (None, seed):
@@ -104,14 +104,14 @@ def restore_sampler_seed(runner: Runner, progress: Progress) -> bool:
     return True
 
 
-def restore_order(runner: Runner, progress: Progress) -> None:
+def restore_order(runner: Runner, record: Record) -> None:
     """mmengine builds the loader before it takes the run's seed from the checkpoint."""
     spec, loaders = runner._train_dataloader, RunnerView(runner).train_loaders
-    if not restore_sampler_seed(runner, progress) or len(loaders) > 1:
+    if not restore_sampler_seed(runner, record) or len(loaders) > 1:
         return
     if isinstance(spec, Mapping) and isinstance(spec.get('sampler'), Mapping):
         # The workers have seeds too, and may have drawn from the sampler already.
-        seed = progress.meta.get('seed', runner.seed)
+        seed = record.meta.get('seed', runner.seed)
         offset = get_rank() if runner._randomness_cfg.get('diff_rank_seed') else 0
         spec = {**spec, 'sampler': {**spec['sampler'], 'seed': sampler_seed(loaders[0])}}
         with Patch(runner, '_seed', seed + offset):

@@ -5,27 +5,31 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import torch
 from mmengine.runner import Runner, find_latest_checkpoint
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.recipe import parse_dumped_config
 
 DECISION_KEY = 'mmadapt'  # in the checkpoint's meta
-PROGRESS_KEY = 'mmadapt_progress'  # beside its meta, since it can be as large as the weights
+_PROGRESS_KEY = 'mmadapt_progress'  # beside its meta, since it can be as large as the weights
 _VERSION = 1
 _FIRST_RELEASE_KEY = 'mmadapt_oom'
-_OF_MMENGINE = ('meta', 'has_optimizer', 'has_schedulers')
+_OLD_PLAN_KEY = 'mmadapt_plan'  # read, and no longer written
+_OF_MMENGINE = ('meta', 'has_optimizer', 'schedulers')
 
 
 @dataclass
-class Progress:
+class Record:
     """See docs/resuming.md for the fields. The defaults are those of mmengine's own checkpoints."""
 
     world_size: int | None = None
     global_batch_size: int | None = None
     accumulation: int | None = None
+    is_planned: bool = False
     epoch_length: int | None = None
     sampler_seed: int | None = None
     epoch_start: int = 0
@@ -35,30 +39,41 @@ class Progress:
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     generators: dict[str, Any] | None = None
     command_line: dict[str, str] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
 
     meta: Mapping[str, Any] = field(default_factory=dict)
     has_optimizer: bool = True
-    has_schedulers: bool = True
+    schedulers: Any = None
 
-    def to_plain(self) -> dict[str, Any]:
-        return {
-            'version': _VERSION,
-            **{name: value for name, value in vars(self).items() if name not in _OF_MMENGINE},
-        }
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The config that the checkpoint's run trained. Empty if it cannot be read."""
+        return parse_dumped_config(self.meta.get('cfg') or '')
+
+    @property
+    def planned_batch_size(self) -> int | None:
+        """The samples of one iteration over all ranks, if a plan fixed them."""
+        if self.is_planned and self.global_batch_size and self.accumulation:
+            return self.global_batch_size // self.accumulation
+        return self.meta.get(_OLD_PLAN_KEY, {}).get('global_batch_size')
+
+    def write_into(self, checkpoint: dict[str, Any]) -> None:
+        names = [each.name for each in fields(self) if each.name not in _OF_MMENGINE]
+        checkpoint[_PROGRESS_KEY] = {'version': _VERSION, **{n: getattr(self, n) for n in names}}
 
 
-def read_progress(runner: Runner, checkpoint: Mapping[str, Any]) -> Progress:
-    plain = checkpoint.get(PROGRESS_KEY) or _of_first_release(runner, checkpoint)
+def read_record(runner: Runner, checkpoint: Mapping[str, Any]) -> Record:
+    plain = checkpoint.get(_PROGRESS_KEY) or _of_first_release(runner, checkpoint)
     if plain.get('version', _VERSION) != _VERSION and runner._resume:
         raise AdaptError(
             f"The checkpoint's record of its progress has version {plain['version']!r}, and this "
             f'mmadapt reads version {_VERSION}. Upgrade mmadapt to resume it.'
         )
-    return Progress(
-        **{each.name: plain[each.name] for each in fields(Progress) if each.name in plain},
+    return Record(
+        **{each.name: plain[each.name] for each in fields(Record) if each.name in plain},
         meta=checkpoint.get('meta', {}),
         has_optimizer='optimizer' in checkpoint,
-        has_schedulers='param_schedulers' in checkpoint,
+        schedulers=checkpoint.get('param_schedulers'),
     )
 
 

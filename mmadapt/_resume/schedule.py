@@ -1,4 +1,4 @@
-"""Rebuilding the LRs and the schedulers of a Runner, and keeping a resumed one's progress."""
+"""Recomputing the LRs and the schedulers of a resumed run whose config was edited."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 
 from mmengine.runner import Runner
 
-from mmadapt._core.edits import Edit
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import scheduler_specs
 from mmadapt._engine import optim
 from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.record import PROGRESS_KEY, Progress
+from mmadapt._resume.edits import Edit
+from mmadapt._resume.record import Record
 from mmadapt._state.rng import preserve_rng
 
 # The wrapper's own arguments, which are no part of a checkpoint's param groups.
@@ -26,41 +26,12 @@ _HYPERPARAMETERS = ('lr', 'weight_decay', 'momentum', 'betas')
 _PLATEAU_STATE = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', '_global_step')
 
 
-def resumed_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The small part of a checkpoint that adapting a resumed run needs."""
-    return {
-        'meta': checkpoint.get('meta', {}),
-        'world_size': checkpoint.get(PROGRESS_KEY, {}).get('world_size'),
-        'global_batch_size': checkpoint.get(PROGRESS_KEY, {}).get('global_batch_size'),
-        'has_optimizer': 'optimizer' in checkpoint,
-        'param_schedulers': checkpoint.get('param_schedulers'),
-    }
-
-
-def adapt_schedule(
-    runner: Runner, recipe: Mapping[str, Any], adapted: Any, checkpoint: Mapping[str, Any]
-) -> None:
-    resumed_settings = optim.group_settings(runner.optim_wrapper)
-    optim.copy_settings(adapted, runner.optim_wrapper)
-    if runner.param_schedulers is not None:
-        runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
-    if checkpoint.get('has_optimizer'):
-        optim.set_group_settings(runner.optim_wrapper, resumed_settings)
-    # Last, as in Runner.resume: a warmup that is at 0 has to put its own LR into the groups.
-    states = optim.flat_schedulers(checkpoint.get('param_schedulers'))
-    for scheduler, state in zip(optim.flat_schedulers(runner.param_schedulers), states):
-        scheduler.load_state_dict(state)
-
-
-def follow_edits(runner: Runner, edits: Sequence[Edit], progress: Progress, recounts: bool) -> str:
+def follow_edits(runner: Runner, edits: Sequence[Edit], record: Record, recounts: bool) -> str:
     """Put the LRs and the schedulers where a run of the edited config would have them now.
 
     mmengine takes both from the checkpoint, whatever the config says.
 
     Args:
-        runner: A Runner that has resumed, and whose config describes the run to come.
-        edits: What differs from the checkpoint's config.
-        progress: What the checkpoint says.
         recounts: Whether an epoch has another number of iterations than before.
 
     Returns:
@@ -68,7 +39,7 @@ def follow_edits(runner: Runner, edits: Sequence[Edit], progress: Progress, reco
     """
     edits = [edit for edit in edits if _moves_schedule(runner, edit)]
     saved = optim.flat_schedulers(runner.param_schedulers)
-    is_whole = progress.has_optimizer and (progress.has_schedulers or not saved)
+    is_whole = record.has_optimizer and (record.schedulers is not None or not saved)
     if not runner.cfg.get('optim_wrapper') or (is_whole and not edits and not recounts):
         return ''
     recipe = {

@@ -18,7 +18,7 @@ from mmadapt import _torch
 from mmadapt._engine.loader import index_sampler
 from mmadapt._engine.patch import Patch
 from mmadapt._resume.mid_epoch import restore_order
-from mmadapt._resume.record import Progress
+from mmadapt._resume.record import Record
 
 _END = object()
 
@@ -34,7 +34,7 @@ def skip_trained_batches(runner: Runner) -> None:
     cycle = getattr(loop, 'dataloader_iterator', None)
     if cycle is None or loop.iter == 0 or isinstance(cycle, _Skipping):
         return
-    restore_order(runner, Progress(meta=dict(seed=runner.seed)))
+    restore_order(runner, Record(meta=dict(seed=runner.seed)))
     stock = type(cycle)
     reloads = os.environ.get('MMADAPT_RELOAD_ON_RESUME', '0') not in ('', '0')
     # Only in a known loop can a plain ``next`` be taken for one whose batch is dropped.

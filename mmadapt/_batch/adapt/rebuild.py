@@ -33,7 +33,8 @@ from mmadapt._engine import optim
 from mmadapt._engine.config import buildable_recipe, class_names, lineage, read_recipe
 from mmadapt._engine.loader import install_train_loader, rebuild_loader
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.schedule import adapt_schedule
+from mmadapt._resume.hook import resumed_record
+from mmadapt._resume.record import Record
 from mmadapt._state.rng import preserve_rng
 
 
@@ -135,34 +136,44 @@ def rescale_run(
     return rescale_to(run_length=run_length)
 
 
-def adapt_runner(
-    runner: Runner,
-    rescaled: Rescaled,
-    checkpoint: Mapping[str, Any] | None,
-    loader: DataLoader | None = None,
-) -> None:
+def adapt_runner(runner: Runner, rescaled: Rescaled, loader: DataLoader | None = None) -> None:
     """Apply a rescaled recipe to the loaders, the loop, the optimizers, the hooks and the model.
 
     Args:
-        runner: A Runner at ``before_train``, which still has its original config.
+        runner: A Runner at ``before_train``, with its original config. Resumed state is kept.
         rescaled: What :func:`rescale_run` gave.
-        checkpoint: The result of :func:`resumed_state` if the run resumes. Its state is kept.
         loader: The training loader, if it is not the one that the recipe describes.
     """
     if not rescaled.changes and rescaled.scaler.scale == 1 and loader is None:
         return
     recipe = buildable_recipe(runner.cfg, rescaled.changes)
+    record = resumed_record(runner)
     assignments = plan_assignments(runner, recipe, rescaled)
     with preserve_rng():
         adapted = optim.build_optimizers(runner, recipe)
-        if checkpoint is None and (factor := rescaled.scaler.lr_factor) != 1:
+        if record is None and (factor := rescaled.scaler.lr_factor) != 1:
             unscaled = {**recipe, 'optim_wrapper': buildable_recipe(runner.cfg)['optim_wrapper']}
             if not optim.starts_from(adapted, optim.build_optimizers(runner, unscaled), factor):
                 refuse('the optimizer constructor sets learning rates that are not named lr')
         optim.copy_accumulation(adapted, runner.optim_wrapper)
         _adapt_loop(runner, recipe, loader)
-        adapt_schedule(runner, recipe, adapted, checkpoint or {})
-        adapt_built_objects(runner, assignments, rescaled, resumed=checkpoint is not None)
+        _adapt_schedule(runner, recipe, adapted, record)
+        adapt_built_objects(runner, assignments, rescaled, resumed=record is not None)
+
+
+def _adapt_schedule(
+    runner: Runner, recipe: Mapping[str, Any], adapted: Any, record: Record | None
+) -> None:
+    resumed_settings = optim.group_settings(runner.optim_wrapper)
+    optim.copy_settings(adapted, runner.optim_wrapper)
+    if runner.param_schedulers is not None:
+        runner.param_schedulers = runner.build_param_scheduler(recipe['param_scheduler'])
+    if record and record.has_optimizer:
+        optim.set_group_settings(runner.optim_wrapper, resumed_settings)
+    # Last, as in Runner.resume: a warmup that is at 0 has to put its own LR into the groups.
+    states = optim.flat_schedulers(record and record.schedulers)
+    for scheduler, state in zip(optim.flat_schedulers(runner.param_schedulers), states):
+        scheduler.load_state_dict(state)
 
 
 def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | None) -> None:

@@ -22,9 +22,8 @@ from mmadapt._engine import scripted
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.loader import CollateWrapper, is_stream
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.hook import ResumeHook
-from mmadapt._resume.schedule import resumed_state
-from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._resume.hook import Resumable, resumed_record
+from mmadapt._resume.record import Record
 from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.remedies import parse_remedy
 from mmadapt._step.virtual_ranks.collate import PieceCollate
@@ -32,11 +31,9 @@ from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
 from mmadapt._step.virtual_ranks.state import DeviceStates
 from mmadapt._step.virtual_ranks.step import VirtualRanksStep
 
-PLAN_KEY = 'mmadapt_plan'
-
 
 @HOOKS.register_module()
-class StepPlanHook(Hook):
+class StepPlanHook(Resumable):
     """Trains at a fixed global batch on any number of ranks, in pieces, with no probe.
 
     Each piece is the batch of one device of a larger job. ``AutoBatchSizeHook`` writes this hook
@@ -83,33 +80,16 @@ class StepPlanHook(Hook):
             self._loss_weight /= get_world_size()
         self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
         self._per_device_state = parse_flag(per_device_state, 'per_device_state')
-        self._checkpoint: dict[str, Any] | None = None
         self._step: VirtualRanksStep | None = None
 
-    def before_run(self, runner: Runner) -> None:
-        ResumeHook.of(runner)
-
-    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        ResumeHook.of(runner)
-        self._checkpoint = resumed_state(checkpoint)
-
     def before_train(self, runner: Runner) -> None:
-        skip_trained_batches(runner)
-        checkpoint, self._checkpoint = self._checkpoint, None
+        super().before_train(runner)
         if self._step is None:
             rebuild.check_runner(runner, rescales=False)
-            self.install(runner, checkpoint if RunnerView(runner).is_resumed else None)
+            self.install(runner)
 
-    def install(
-        self, runner: Runner, checkpoint: Mapping[str, Any] | None, **loader_options: Any
-    ) -> None:
-        """Give the run its loader.
-
-        Args:
-            runner: A Runner at ``before_train``.
-            checkpoint: The state that it resumes from, if any.
-            loader_options: What to change in a loader that no config describes.
-        """
+    def install(self, runner: Runner, **loader_options: Any) -> None:
+        """Give the run its loader. ``loader_options`` change one that no config describes."""
         run = RunnerView(runner)
         if len(run.hooks(StepPlanHook)) > 1:
             raise AdaptError('StepPlanHook is in the config twice. Keep one.')
@@ -118,7 +98,7 @@ class StepPlanHook(Hook):
         if run.is_scripted:
             spec = run.recipe['train_dataloader']
             if is_resized := loader_batch_size(spec) != size:
-                has_schedule = bool(checkpoint and checkpoint['has_optimizer'])
+                has_schedule = bool((record := resumed_record(runner)) and record.has_optimizer)
                 scripted.check_new_batch(runner, size, self._piece_size, has_schedule)
             if is_resized or pieces > 1 or loader_options:
                 spec = with_batch_size({**spec, **loader_options}, size)
@@ -128,9 +108,7 @@ class StepPlanHook(Hook):
             resized = rebuild.rescale_run(runner, size, 1.0, 1.0, keeps_clock=True)
             spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
             loader, collate = self._build_loader(run, spec, pieces)
-            rebuild.adapt_runner(runner, resized, checkpoint, loader)
-        if checkpoint is not None:
-            self._check_resumed(run, checkpoint)
+            rebuild.adapt_runner(runner, resized, loader)
         if collate is not None:
             runner.register_hook(_NewLoaderHook(run.loader(), collate))
         self._states = DeviceStates(run.bare_model, self._per_device_state)
@@ -172,8 +150,10 @@ class StepPlanHook(Hook):
         self._average_before(runner, 'SyncBuffersHook')
         self._average_before(runner, 'SyncNormHook', _torch.BatchNorm)
 
-    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        checkpoint['meta'][PLAN_KEY] = {'global_batch_size': self._global_batch_size}
+    def add_to_record(self, runner: Runner, record: Record) -> None:
+        if self._step is not None:
+            record.is_planned, record.accumulation = True, RunnerView(runner).accumulation
+            record.global_batch_size = self._global_batch_size * record.accumulation
 
     def _average_before(self, runner: Runner, hook_name: str, *kind: type) -> None:
         """That hook is about to average buffers over the real ranks."""
@@ -191,27 +171,6 @@ class StepPlanHook(Hook):
         if pieces > 1 and len(run.train_loaders) > 1:
             raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
         return pieces
-
-    def _check_resumed(self, run: RunnerView, checkpoint: Mapping[str, Any]) -> None:
-        total, meta = self._global_batch_size, checkpoint['meta']
-        if PLAN_KEY in meta:
-            if (earlier := meta[PLAN_KEY]['global_batch_size']) == total:
-                return
-            problem = f'trained on a global batch of {earlier}'
-        elif (earlier := checkpoint['global_batch_size']) is not None:
-            if earlier == total * run.accumulation:
-                return
-            problem = f'took {earlier} samples for an update'
-        elif run.counts_iterations:
-            problem = 'does not say what global batch it trained on'
-        elif meta.get('iter') != meta.get('epoch', 0) * len(run.loader()):
-            problem = f'took {meta.get("iter")} iterations for {meta.get("epoch")} epochs'
-        else:
-            return
-        raise AdaptError(
-            f'The checkpoint {problem}, so a run at a global batch of {total} cannot continue '
-            'it. Resume it as it was started, or begin a new run from its weights with load_from.'
-        )
 
 
 class _NewLoaderHook(Hook):

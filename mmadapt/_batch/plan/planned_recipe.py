@@ -1,11 +1,7 @@
-"""The config of a run under a plan, and the hooks that it has beside the user's."""
+"""The config of a run under a plan."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmadapt._batch.adapt.rebuild import rescale_run
@@ -13,10 +9,8 @@ from mmadapt._batch.decision import Choice
 from mmadapt._batch.options import Options
 from mmadapt._core.recipe import hook_specs, nested_dicts
 from mmadapt._core.rescale import Rescaled
-from mmadapt._engine.config import class_names, lineage
-
-# By name, as a config would have it: recovery is another feature.
-_RECOVERY = 'OOMRecoveryHook'
+from mmadapt._engine.config import resolve
+from mmadapt._recovery.hook import OOMRecoveryHook
 
 
 def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled:
@@ -44,26 +38,12 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
         recipe.set(('train_dataloader', name), value)
 
     added = [dict(type='mmadapt.StepPlanHook', **decision.plan)]
-    own = [path for path, spec in hook_specs(config) if _RECOVERY in lineage('hook', spec)]
+    classes = {path: resolve('hook', spec) for path, spec in hook_specs(config)}
+    own = [p for p, cls in classes.items() if OOMRecoveryHook in getattr(cls, '__mro__', ())]
     if not own:
-        added.append(_recovery_spec(decision.mode, options))
+        recovery = dict(memory_limit=options.memory_limit, remedy=decision.mode)
+        added.append(dict(type='mmadapt.OOMRecoveryHook', **recovery))
     elif decision.mode == 'exact':
         recipe.set((*own[0], 'remedy'), 'exact', default='auto')
     config['custom_hooks'] = [*(config.get('custom_hooks') or ()), *added]
     return recipe
-
-
-def add_recovery(runner: Runner, mode: str, options: Options) -> Hook | None:
-    """Register OOMRecoveryHook and return it, unless the run has one."""
-    for hook in runner.hooks:
-        if _RECOVERY in class_names(type(hook)):
-            if mode == 'exact':
-                hook.remedy = 'exact'
-            return None
-    hook = HOOKS.build(_recovery_spec(mode, options))
-    runner.register_hook(hook)
-    return hook
-
-
-def _recovery_spec(mode: str, options: Options) -> dict[str, Any]:
-    return dict(type=f'mmadapt.{_RECOVERY}', memory_limit=options.memory_limit, remedy=mode)
