@@ -27,7 +27,8 @@ class CountsSteps(Resumable):
 
 
 def short(hook):
-    cfg = toys.iteration_recipe(model=MODEL, custom_hooks=[hook])
+    decay = dict(type='ExponentialLR', gamma=0.9, by_epoch=False)
+    cfg = toys.iteration_recipe(model=MODEL, custom_hooks=[hook], param_scheduler=[decay])
     cfg.merge_from_dict({'train_cfg.max_iters': 4, 'default_hooks.checkpoint.interval': 2})
     return cfg
 
