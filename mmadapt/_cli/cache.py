@@ -132,7 +132,7 @@ def _open(name: str) -> FolderStore:
 def _print_namespaces(found: dict[str, Any]) -> None:
     for namespace in found['views']:
         size = format_bytes(namespace['bytes'])
-        kind = 'proxies' if namespace['name'].startswith('proxy') else 'records'
+        kind = 'proxies' if layout.holds_proxies(namespace['name']) else 'records'
         line = f'  {namespace["name"]}: {namespace["records"]} {kind}, {size}'
         if namespace['epochs'] and namespace['name'].startswith('train'):
             line += f', for epochs {namespace["epochs"][0] + 1} to {namespace["epochs"][-1] + 1}'

@@ -81,8 +81,7 @@ class SampleCache:
     def _as_if_stored(self, clips: list[Clip]) -> list[Clip]:
         """A fresh sample takes the road of a stored one, so that a hit cannot differ from it."""
         format = self.namespace.format
-        codec = Codec.JPEG if format.name == 'jpeg' else Codec.NONE
-        encoded = [formats.encode(clip, codec, format.quality) for clip in clips]
+        encoded = [formats.encode(clip, format.traits.codecs[0], format.quality) for clip in clips]
         return _decoded(record.pack(encoded, {}))
 
     def decoding(self, number: int) -> Any:
@@ -147,10 +146,10 @@ class SampleCache:
     def plan(self, builder: ClipBuilder, key: SampleKey) -> tuple[Codec, int]:
         """The codec for the sample's records, and the size to expect, or 0. The job is told."""
         namespace, budget, totals = self.namespace, self.budget, self.counters.totals()
-        codec = Codec.JPEG if namespace.format.name == 'jpeg' else Codec.NONE
+        codecs = namespace.format.traits.codecs
         video = builder.video
         if video is None:
-            return codec, self.learn_size()
+            return codecs[0], self.learn_size()
         if totals['made'] >= _SIZE_DRAWS:
             plain = totals['made_plain_bytes'] // totals['made']
         else:
@@ -163,8 +162,7 @@ class SampleCache:
             visits, pixels = len(budget.visits.after(key)) + 1, math.prod(video.shape[:2])
             epochs = budget.epochs(all_plain)
             tight = compression_pays(epochs, visits, plain, video.total_frames, pixels)
-        if codec is Codec.NONE and tight:
-            codec = Codec.LOSSLESS
+        codec = codecs[-1] if tight else codecs[0]
         return codec, self.learn_size(footprint(int(plain / codec.typical_ratio) + 1))
 
     def learn_size(self, estimate: int = 0) -> int:

@@ -27,7 +27,7 @@ from mmadapt._video.pipeline.proxy import ProxyVideo
 from mmadapt._video.policy.windows import mean_window, phase
 from mmadapt._video.proxies import encode_proxy
 from mmadapt._video.storage import formats
-from mmadapt._video.storage.formats import Codec, Format
+from mmadapt._video.storage.formats import FORMATS, Codec, Format
 from mmadapt._video.storage.layout import footprint
 
 _MAX_VIDEOS = 12
@@ -67,19 +67,19 @@ def compare_formats(
     costs = {name: mean(each[name] for each in timings if name in each) for name in names}
     sources = int(costs['source_bytes'] * namespace.videos)
     budget = sources if max_size is None else max_size
-    exact = (
-        _records(costs, codec, namespace.size, budget, epochs) for codec in ('none', 'magicyuv')
-    )
-    rows = dict(
-        raw=min(exact, key=lambda row: row['seconds']),
-        jpeg=_records(costs, 'jpeg', namespace.size, budget, epochs),
-    )
-    if 'proxy_bytes' in costs:
-        rows['proxy'] = _proxies(costs, namespace, budget, epochs)
+    rows = {}
+    for name, traits in FORMATS.items():
+        if not traits.makes_proxies:
+            each = (
+                _records(costs, name, codec, namespace, budget, epochs) for codec in traits.codecs
+            )
+            rows[name] = min(each, key=lambda row: row['seconds'])
+        elif f'{name}_bytes' in costs:
+            rows[name] = _proxies(costs, name, namespace, budget, epochs)
     sending = _SECONDS_PER_SAMPLE + _SECONDS_PER_BYTE * costs['sample_bytes']
     for name, row in rows.items():
         row['gain'] = (costs['stock'] + sending) / (row.pop('seconds') + sending)
-        row['psnr_db'] = None if name == 'raw' else _decibels(costs[f'{name}_error'])
+        row['psnr_db'] = None if FORMATS[name].is_exact else _decibels(costs[f'{name}_error'])
     data = dict(
         videos=namespace.videos,
         videos_timed=len(timings),
@@ -99,37 +99,42 @@ def no_forecast(reason: str) -> Forecast:
 
 
 def _records(
-    costs: dict[str, float], codec: str, samples: int, budget: int, epochs: float
+    costs: dict[str, float],
+    name: str,
+    codec: Codec,
+    namespace: Namespace,
+    budget: int,
+    epochs: float,
 ) -> dict[str, Any]:
-    epoch_bytes = costs[f'{codec}_bytes'] * samples
+    record_bytes = costs[f'{name}_{codec.value}_bytes']
+    epoch_bytes = record_bytes * namespace.size
     held = budget / epoch_bytes
     window = epochs if held >= epochs - 1 else min(epochs, mean_window(held))
     decodes = 1 / epochs if window == epochs else (1 + (epochs - 1) / window) / epochs
     # A decode for more epochs reads more of the video, and soon all of it.
     growth = min(1.0, math.log(max(window, 1)) / math.log(_WINDOW))
-    one, many = (costs[f'{"jpeg" if codec == "jpeg" else "raw"}_decode_{n}'] for n in (1, _WINDOW))
+    one, many = (costs[f'{name}_decode_{n}'] for n in (1, _WINDOW))
     return dict(
-        bytes_per_item=int(costs[f'{codec}_bytes']),
+        bytes_per_item=int(record_bytes),
         bytes_used=int(min(budget, epoch_bytes * epochs)),
         bytes_per_epoch=int(epoch_bytes),
         hit_rate=1 - decodes,
-        seconds=decodes * (one + (many - one) * growth) + costs[f'{codec}_record'],
+        seconds=decodes * (one + (many - one) * growth) + costs[f'{name}_{codec.value}_record'],
     )
 
 
 def _proxies(
-    costs: dict[str, float], namespace: Namespace, budget: int, epochs: float
+    costs: dict[str, float], name: str, namespace: Namespace, budget: int, epochs: float
 ) -> dict[str, Any]:
-    total = costs['proxy_bytes'] * namespace.videos
+    total = costs[f'{name}_bytes'] * namespace.videos
     fitting, builds = min(1.0, budget / total), namespace.videos / namespace.size / epochs
-    with_proxy = costs['proxy_read'] + costs['proxy_build'] * builds
-    without = costs['raw_decode_1'] + costs['none_record']
+    with_proxy = costs[f'{name}_read'] + costs[f'{name}_build'] * builds
     return dict(
-        bytes_per_item=int(costs['proxy_bytes']),
+        bytes_per_item=int(costs[f'{name}_bytes']),
         bytes_used=int(min(budget, total)),
         bytes_for_all=int(total),
         hit_rate=fitting * (1 - builds),
-        seconds=fitting * with_proxy + (1 - fitting) * without,
+        seconds=fitting * with_proxy + (1 - fitting) * costs['unstored'],
     )
 
 
@@ -144,7 +149,7 @@ def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
         f'for {data["epochs"]:.0f} reads of each within {budget}:'
     ]
     for name, row in data['formats'].items():
-        if name == 'proxy':
+        if FORMATS[name].makes_proxies:
             space = f'{format_bytes(row["bytes_for_all"])} for all proxies'
         else:
             space = f'{format_bytes(row["bytes_per_epoch"])} an epoch'
@@ -155,8 +160,8 @@ def _describe(data: dict[str, Any], *, assumed: bool) -> list[str]:
             f'  format={name!r}: {cpu} CPU than stock, '
             f'{row["hit_rate"]:.0%} hits, {space}, {fidelity}'
         )
-    if 'proxy' not in data['formats']:
-        lines.append("  format='proxy': not timed, since the videos are long or PyAV lacks x264")
+    for name in (name for name in FORMATS if name not in data['formats']):
+        lines.append(f'  format={name!r}: not timed, since the videos are long or PyAV lacks x264')
     lines += [f'  Left out, since it gains nothing: {each}' for each in data['videos_without_gain']]
     return lines
 
@@ -167,15 +172,18 @@ def _time_videos(
     """The timings of several videos, and why others have none."""
     if os.getpid() != parent:
         keep_freed_memory()  # as a worker does
-    quality = namespace.format.quality
-    raw, jpeg = (namespace.again(format=Format(name, quality)) for name in ('raw', 'jpeg'))
+    of_records = [
+        namespace.again(format=Format(name, namespace.format.quality))
+        for name, traits in FORMATS.items()
+        if not traits.makes_proxies
+    ]
     timings, failures = [], []
     deadline = time.monotonic() + seconds
-    for sample in dict.fromkeys(int(phase(at) * raw.size) for at in range(_MAX_VIDEOS)):
+    for sample in dict.fromkeys(int(phase(at) * namespace.size) for at in range(_MAX_VIDEOS)):
         reading(sample)
-        if builder := raw.builder(SampleKey(sample, 0)):
+        if builder := namespace.builder(SampleKey(sample, 0)):
             try:
-                timings.append(_time_video(raw, jpeg, sample))
+                timings.append(_time_video(of_records, sample))
             except Exception as error:
                 failures.append(f'{builder.source.path}: {first_line(error)}')
         if time.monotonic() > deadline and (timings or failures):
@@ -189,45 +197,47 @@ def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.process_time() - start, result
 
 
-def _time_video(raw: Namespace, jpeg: Namespace, sample: int) -> dict[str, float]:
+def _time_video(of_records: list[Namespace], sample: int) -> dict[str, float]:
+    raw = of_records[0]
     keys = [SampleKey(sample, epoch) for epoch in range(_WINDOW)]
     builder, quality = _builder(raw, keys[0]), raw.format.quality
-    if builder.video is None:
+    if (video := builder.video) is None:
         raise builder.obstacle  # type: ignore[misc]
     costs: dict[str, float] = dict(source_bytes=len(builder.source.data))
-    costs['sample_bytes'] = builder.plain_bytes(builder.video, keys[0], finished=True)
+    costs['sample_bytes'] = builder.plain_bytes(video, keys[0], finished=True)
     exact: list = []
-    for namespace, codecs in ((raw, [Codec.NONE, Codec.LOSSLESS]), (jpeg, [Codec.JPEG])):
-        name = namespace.format.name
+    for namespace in of_records:
+        name, traits = namespace.format.name, namespace.format.traits
         costs[f'{name}_decode_1'], _ = _timed(next, _builder(namespace, keys[0]).make(keys[-1:]))
         making = _builder(namespace, keys[0]).make(keys)
         costs[f'{name}_decode_{_WINDOW}'], first = _timed(next, making)
         cropping, rest = _timed(list, making)
         made = [first, *rest]
-        for codec in codecs:
+        for codec in traits.codecs:
             seconds, stored = _timed(_round_trips, builder, keys, made, codec, quality)
-            costs[f'{codec.value}_record'] = (seconds + cropping) / len(made)
-            costs[f'{codec.value}_bytes'] = mean(size for size, _ in stored)
-            exact = exact or [clips for _, clips in stored]
-    costs['jpeg_error'] = _error(builder, keys, [clips for _, clips in stored], exact)
+            costs[f'{name}_{codec.value}_record'] = (seconds + cropping) / len(made)
+            costs[f'{name}_{codec.value}_bytes'] = mean(size for size, _ in stored)
+            exact = exact or stored
+        if not traits.is_exact:
+            costs[f'{name}_error'] = _error(builder, keys, stored, exact)
 
     # Where the pipeline's own library is missing, its place is taken by one decode here.
-    costs['stock'] = costs['raw_decode_1'] + costs['none_record']
+    costs['stock'] = costs['unstored'] = costs['raw_decode_1'] + costs['raw_none_record']
     split, index = raw.locate(keys[0])
     with suppress(ImportError):
         assert split is not None
         costs['stock'] = mean(_timed(split.dataset.prepare_data, index)[0] for _ in range(_DRAWS))
 
-    if can_encode_proxies() and builder.video.total_frames <= _MAX_PROXY_FRAMES:
-        costs['proxy_build'], (pieces, notes) = _timed(
-            encode_proxy, builder, builder.video, quality
-        )
+    if not can_encode_proxies() or video.total_frames > _MAX_PROXY_FRAMES:
+        return costs
+    for name in (name for name, traits in FORMATS.items() if traits.makes_proxies):
+        costs[f'{name}_build'], (pieces, notes) = _timed(encode_proxy, builder, video, quality)
         data = np.concatenate(pieces)
         builder.video = ProxyVideo(data, notes, False)
         singly = (next(builder.make([key])) for key in keys)
         seconds, stored = _timed(_round_trips, builder, keys, singly, Codec.NONE, quality)
-        costs.update(proxy_bytes=footprint(data.size), proxy_read=seconds / len(keys))
-        costs['proxy_error'] = _error(builder, keys, [clips for _, clips in stored], exact)
+        costs[f'{name}_bytes'], costs[f'{name}_read'] = footprint(data.size), seconds / len(keys)
+        costs[f'{name}_error'] = _error(builder, keys, stored, exact)
     return costs
 
 
@@ -257,6 +267,6 @@ def _error(builder: ClipBuilder, keys: list[SampleKey], lossy: list, exact: list
     """The mean squared difference between the frames after the last resize."""
     errors = []
     for key, *pair in zip(keys[:_DRAWS], lossy, exact):
-        ours, theirs = (builder.frames_of(key, formats.decode(*clips[0])) for clips in pair)
+        ours, theirs = (builder.frames_of(key, formats.decode(*clips[0])) for _, clips in pair)
         errors.append(float(np.mean(np.square(ours.astype(np.float32) - theirs))))
     return mean(errors)

@@ -28,7 +28,7 @@ def inventory(store: Store) -> dict[str, Any]:
         used_bytes=sum(namespace['bytes'] for namespace in namespaces),
         max_size_bytes=min(limits, default=None),
         records=sum(namespace['records'] for namespace in namespaces),
-        proxies=sum(each['records'] for each in namespaces if each['name'].startswith('proxy')),
+        proxies=sum(each['records'] for each in namespaces if layout.holds_proxies(each['name'])),
         **rates(totals),
         views=namespaces,
         runs=[_run(job) for job in runs],

@@ -62,7 +62,7 @@ class Namespace:
         self.videos = min(self.size, sum(len(split.dataset) for split in splits))
         self.family = digest(self._fingerprint()) if splits else ''
         self.name = f'val-{self.family}' if once else f'train-{digest([self.family, seed])}'
-        if format.name == 'proxy':
+        if format.traits.makes_proxies:
             kinds = sorted({digest(split.proxy_fingerprint) for split in splits})
             self.name = f'proxy-{digest([record.VERSION, encoder_options(format.quality), kinds])}'
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
 from mmadapt._core.sizes import is_unset
 from mmadapt._video.pipeline.proxy import ENCODER
-from mmadapt._video.storage.formats import DEFAULT_QUALITY, FORMAT_NAMES, Format
+from mmadapt._video.storage.formats import DEFAULT_QUALITY, FORMATS, Format
 
 
 def parse_folder(value: Any, option: str = 'cache_dir') -> str:
@@ -29,14 +30,15 @@ def parse_folder(value: Any, option: str = 'cache_dir') -> str:
 
 def parse_format(format: Any, quality: Any) -> Format:
     name = str(format).strip().lower().replace('jpg', 'jpeg')
-    if name not in FORMAT_NAMES:
-        raise AdaptError(f"format={format!r} is not allowed. Use 'raw', 'jpeg' or 'proxy'.")
+    if name not in FORMATS:
+        raise AdaptError(f'format={format!r} is not allowed. Use {_one_of(FORMATS)}.')
     if is_unset(quality):
         return Format(name)
-    if name == 'raw':
+    if FORMATS[name].is_exact:
+        lossy = (other for other, traits in FORMATS.items() if not traits.is_exact)
         raise AdaptError(
-            f"quality={quality!r} means nothing with format='raw', which is exact. "
-            "Leave it out, or use format='jpeg' or 'proxy'."
+            f'quality={quality!r} means nothing with format={name!r}, which is exact. '
+            f'Leave it out, or use format={_one_of(lossy)}.'
         )
     number = re.fullmatch(r'([0-9]+)(\.0*)?', str(quality).strip())
     if not number or not 1 <= int(number[1]) <= 100:
@@ -47,6 +49,11 @@ def parse_format(format: Any, quality: Any) -> Format:
     return Format(name, int(number[1]))
 
 
+def _one_of(names: Iterable[str]) -> str:
+    *others, last = map(repr, names)
+    return f'{", ".join(others)} or {last}'
+
+
 def require_libraries(format: Format) -> None:
     if os.name != 'posix':
         raise AdaptError('FrameCacheHook needs POSIX file locks, so it does not run on Windows.')
@@ -55,9 +62,9 @@ def require_libraries(format: Format) -> None:
         raise AdaptError(
             f'FrameCacheHook needs {" and ".join(missing)}. Run: pip install {" ".join(missing)}'
         )
-    if format.name == 'proxy' and not can_encode_proxies():
+    if format.traits.makes_proxies and not can_encode_proxies():
         raise AdaptError(
-            f"format='proxy' needs a PyAV built with {ENCODER}, as the wheels on PyPI are. "
+            f'format={format.name!r} needs a PyAV built with {ENCODER}, as the wheels on PyPI are. '
             "Install one of those, or use format='jpeg'."
         )
 

@@ -27,7 +27,7 @@ _ROOM_MARGIN = 1.25
 def build_cache(namespace: Namespace, budget: Budget, num_workers: int) -> SampleCache:
     """The cache of the namespace's format. The budget's job is told that it reads there."""
     budget.job.use(namespace.name, namespace.family)
-    kind = ProxyCache if namespace.format.name == 'proxy' else SampleCache
+    kind = ProxyCache if namespace.format.traits.makes_proxies else SampleCache
     return kind(namespace, budget, Counters(num_workers))
 
 

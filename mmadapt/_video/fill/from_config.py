@@ -46,7 +46,7 @@ def build_filler(cfg: Config, num_workers: int) -> Filler:
     try:
         seed, first_epoch = _seed_and_epoch(cfg, runs)
     except AdaptError:
-        if hook.format != 'proxy':
+        if not namespace.format.traits.makes_proxies:
             raise
         seed, first_epoch = 0, 0  # Proxies serve every seed.
     run = max((job for job in runs if job.seed == seed), key=lambda job: job.progress, default=None)

@@ -23,8 +23,8 @@ from mmadapt._video.pipeline.seeding import seed_stage
 from mmadapt._video.pipeline.source import Source
 from mmadapt._video.pipeline.split import SplitPipeline, stock_name
 from mmadapt._video.pipeline.stand_ins import CropRecorder, FrameRecorder, decode_by_number
-from mmadapt._video.storage.formats import JPEG_ROWS, Clip, Format
-from mmadapt._video.storage.yuv import MIN_ROWS, Picture, YuvStack
+from mmadapt._video.storage.formats import Clip, Format
+from mmadapt._video.storage.yuv import Picture, YuvStack
 
 # A window ends early rather than have a worker hold more decoded frames than this.
 MAX_HELD_BYTES = 512 * 2**20
@@ -61,7 +61,7 @@ class ClipBuilder:
         self.obstacle: Exception | None = None
         self.stock_may_differ = False
         self._info, self._seed = info, seed
-        self._for_jpeg = format.name == 'jpeg'
+        self._traits = format.traits
         # Transforms that run ahead see only this, so the digest covers all that they can read.
         self._plain_info = {}
         for name, value in info.items():
@@ -266,8 +266,7 @@ class ClipBuilder:
             copies = self.split.writes_to_frames
             return augment(dict(results, imgs=[one.copy() for one in images] if copies else images))
         results = augment(dict(results, imgs=[CropRecorder(*map(range, images[0].shape))]))
-        rows = JPEG_ROWS if self._for_jpeg else MIN_ROWS
-        return dict(results, imgs=YuvStack.of(images, results['imgs'][0].box, rows))
+        return dict(results, imgs=YuvStack.of(images, results['imgs'][0].box, self._traits.rows))
 
     def _is_smaller_unfinished(self, results: dict) -> bool:
         shape = results['img_shape']
@@ -275,7 +274,7 @@ class ClipBuilder:
         if isinstance(results['imgs'], YuvStack):
             return area <= final * _MAX_YUV_AREA
         # Resized frames have fine colour, which JPEG would halve before it is enlarged.
-        return area < final and not self._for_jpeg
+        return area < final and not self._traits.halves_colour
 
     def _last_steps(self, key: SampleKey, number: int, results: dict) -> dict:
         if self.split.last_steps:

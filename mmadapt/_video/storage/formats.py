@@ -9,22 +9,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmadapt._video.storage.yuv import Box, Colour, YuvStack, convert
+from mmadapt._video.storage.yuv import MIN_ROWS, Box, Colour, YuvStack, convert
 
-FORMAT_NAMES = ('raw', 'jpeg', 'proxy')
 DEFAULT_QUALITY = 90
-# A JPEG block of a colour plane covers 16 rows, and should not span two frames.
-JPEG_ROWS = 16
 _MAX_JPEG_ROWS = 32768
 
 Frames = YuvStack | np.ndarray | Sequence[np.ndarray]
-
-
-class Format(NamedTuple):
-    """The hook's ``format`` and ``quality``."""
-
-    name: str = 'raw'
-    quality: int = DEFAULT_QUALITY
 
 
 class Codec(Enum):
@@ -36,6 +26,36 @@ class Codec(Enum):
     def typical_ratio(self) -> float:
         """Plain bytes over stored bytes, until records have been measured."""
         return {'none': 1, 'magicyuv': 2.5, 'jpeg': 6}[self.value]
+
+
+class Traits(NamedTuple):
+    """All that tells one format from another. Other modules ask for these, never for its name."""
+
+    codecs: tuple[Codec, ...]  # a sample's: the first, or the last if the budget is tight
+    is_exact: bool = False
+    makes_proxies: bool = False  # and stores no samples
+    halves_colour: bool = False  # of frames in RGB too
+    rows: int = MIN_ROWS  # each frame in YUV is padded to a multiple of this
+
+
+# The estimate measures the others' errors against the first, so that one is exact.
+FORMATS = {
+    'raw': Traits((Codec.NONE, Codec.LOSSLESS), is_exact=True),
+    # A JPEG block of a colour plane covers 16 rows, and should not span two frames.
+    'jpeg': Traits((Codec.JPEG,), halves_colour=True, rows=16),
+    'proxy': Traits((Codec.NONE,), makes_proxies=True),
+}
+
+
+class Format(NamedTuple):
+    """The hook's ``format`` and ``quality``. A namespace's digest covers each field."""
+
+    name: str = 'raw'
+    quality: int = DEFAULT_QUALITY
+
+    @property
+    def traits(self) -> Traits:
+        return FORMATS[self.name]
 
 
 class Clip(NamedTuple):

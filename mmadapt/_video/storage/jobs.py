@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from mmadapt._video.storage.layout import holds_proxies
+
 # A job on another machine that has been silent for this long is taken to have died.
 _SILENCE_SECONDS = 600
 
@@ -60,7 +62,7 @@ class Job:
 
     @property
     def reads_proxies(self) -> bool:
-        return self.namespace.startswith('proxy')
+        return holds_proxies(self.namespace)
 
     @property
     def epoch(self) -> int:

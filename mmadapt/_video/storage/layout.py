@@ -22,6 +22,11 @@ def footprint(size: int) -> int:
     return -(-size // BLOCK_BYTES) * BLOCK_BYTES + _ENTRY_BYTES if size else 0
 
 
+def holds_proxies(namespace: str) -> bool:
+    """The name tells, whichever format or release wrote there."""
+    return namespace.startswith('proxy')
+
+
 def list_namespaces(root: str) -> list[str]:
     return [
         entry.name for entry in _entries(root, _NAMESPACE) if entry.is_dir(follow_symlinks=False)
