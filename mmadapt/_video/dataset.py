@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
@@ -43,6 +44,5 @@ class CachedDataset(Dataset):
     def before_pass(self) -> None:
         """Look at the pipeline again: a hook may have changed it since the last pass."""
         cache = self.cache
-        with preserve_rng():
-            cache.namespace = cache.namespace.again()
+        cache.namespace = replace(cache.namespace)
         cache.budget.job.use(cache.namespace.name, cache.namespace.family)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
@@ -173,7 +174,7 @@ def _time_videos(
     if os.getpid() != parent:
         keep_freed_memory()  # as a worker does
     of_records = [
-        namespace.again(format=Format(name, namespace.format.quality))
+        replace(namespace, format=Format(name, namespace.format.quality))
         for name, traits in FORMATS.items()
         if not traits.makes_proxies
     ]

@@ -7,7 +7,6 @@ from mmengine.runner import Runner
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.view import RunnerView
-from mmadapt._state.rng import preserve_rng
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import Forecast, compare_formats, no_forecast
 from mmadapt._video.hook import FrameCacheHook
@@ -38,8 +37,7 @@ def forecast(runner: Runner) -> Forecast | None:
     except AdaptError as error:
         return no_forecast(str(error).rstrip('.'))
     hook = next(iter(RunnerView(runner).hooks(FrameCacheHook)), None)
-    with preserve_rng():
-        namespace = hook.namespace(dataset, 0) if hook else Namespace(dataset, 0, Format())
+    namespace = hook.namespace(dataset, 0) if hook else Namespace(dataset, 0, Format())
     if not any(namespace.splits):
         return no_forecast(namespace.obstacles[0])
     first, end = epoch_range(runner, loader)

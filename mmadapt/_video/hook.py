@@ -19,7 +19,6 @@ from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume.skip import skip_trained_batches
-from mmadapt._state.rng import preserve_rng
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import compare_formats, no_forecast
@@ -88,8 +87,7 @@ class FrameCacheHook(Hook):
         """The ``prefetch_factor`` that the cache will give a training loader like this one."""
         if isinstance(loader, KeyedLoader) or not self.max_size or _loader_obstacle(loader):
             return getattr(loader, 'prefetch_factor', None)
-        with preserve_rng():
-            namespace = self.namespace(loader.dataset, 0)
+        namespace = self.namespace(loader.dataset, 0)
         return prefetch.prefetch_factor(loader, namespace, self._spare_shared_memory)
 
     @cached_property
@@ -212,8 +210,7 @@ class FrameCacheHook(Hook):
             return None
         # With diff_rank_seed the ranks' seeds differ, but a sample moves between ranks.
         seed = all_gather_object(int(runner.seed))[0]
-        with preserve_rng():
-            namespace = self.namespace(loader.dataset, seed, for_val=mode == 'val')
+        namespace = self.namespace(loader.dataset, seed, for_val=mode == 'val')
         if not any(namespace.splits):
             _stand_aside(runner, purpose, namespace.obstacles[0])
             return None

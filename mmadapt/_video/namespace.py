@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import platform
+from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from typing import Any
 
 from mmadapt._engine.datasets import leaf_datasets, locate_sample
 from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._state.rng import preserve_rng
 from mmadapt._video.pipeline.clip_builder import ClipBuilder
 from mmadapt._video.pipeline.json_values import digest
 from mmadapt._video.pipeline.proxy import encoder_options
@@ -20,6 +22,7 @@ from mmadapt._video.storage.formats import Format
 _LANDMARKS = 16
 
 
+@dataclass(eq=False)
 class Namespace:
     """What a run reads from a dataset. Runs with equal namespaces can use each other's records.
 
@@ -38,38 +41,32 @@ class Namespace:
         name: The name of the namespace's folder. Proxies' depends on neither data nor seed.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        seed: int,
-        format: Format,
-        *,
-        once: bool = False,
-        match_stock: bool = False,
-    ) -> None:
-        self.dataset, self.seed, self.format = dataset, seed, format
-        self.once, self.match_stock = once, match_stock
-        self.size = len(dataset)
+    dataset: Any
+    seed: int
+    format: Format
+    _: KW_ONLY
+    once: bool = False
+    match_stock: bool = False
+
+    @preserve_rng()  # A dataset may draw while it gives an annotation.
+    def __post_init__(self) -> None:
+        once, format = self.once, self.format
+        self.size = len(self.dataset)
         self.splits: list[SplitPipeline | None] = []
         self.obstacles: list[str] = []
-        for leaf in leaf_datasets(dataset):
+        for leaf in leaf_datasets(self.dataset):
             try:
-                self.splits.append(SplitPipeline(leaf, once=once, match_stock=match_stock))
+                self.splits.append(SplitPipeline(leaf, once=once, match_stock=self.match_stock))
             except UnsupportedPipelineError as error:
                 self.splits.append(None)
                 self.obstacles.append(str(error))
         splits = list(filter(None, self.splits))
         self.videos = min(self.size, sum(len(split.dataset) for split in splits))
         self.family = digest(self._fingerprint()) if splits else ''
-        self.name = f'val-{self.family}' if once else f'train-{digest([self.family, seed])}'
+        self.name = f'val-{self.family}' if once else f'train-{digest([self.family, self.seed])}'
         if format.traits.makes_proxies:
             kinds = sorted({digest(split.proxy_fingerprint) for split in splits})
             self.name = f'proxy-{digest([record.VERSION, encoder_options(format.quality), kinds])}'
-
-    def again(self, **changes: Any) -> Namespace:
-        """The namespace of the dataset's pipeline as it is now."""
-        names = ('dataset', 'seed', 'format', 'once', 'match_stock')
-        return Namespace(**{**{name: getattr(self, name) for name in names}, **changes})
 
     def _fingerprint(self) -> list[Any]:
         # Each record names its own video and annotation. These few names only keep different
