@@ -82,7 +82,9 @@ class SampleCache:
         """A fresh sample takes the road of a stored one, so that a hit cannot differ from it."""
         format = self.namespace.format
         encoded = [formats.encode(clip, format.traits.codecs[0], format.quality) for clip in clips]
-        return _decoded(record.pack(encoded, {}))
+        fresh = record.unpack(record.pack(encoded, {}))
+        assert fresh is not None
+        return [formats.decode(*clip) for clip in fresh.clips]
 
     def decoding(self, number: int) -> Any:
         budget = self.budget
@@ -107,7 +109,7 @@ class SampleCache:
         found = record.unpack(buffer)
         expected = dict(more, key='/'.join(map(str, address))).items()
         if found and expected <= found.identity.items() and builder.source.made(found.identity):
-            self.counters.add(records=1, record_bytes=footprint(found.size))
+            self.counters.add(records=1, record_bytes=footprint(buffer.size))
             builder.stock_may_differ = found.identity['stock_may_differ']
             return found
         self.budget.discard(address, damaged=found is None)
@@ -229,9 +231,3 @@ class SampleCache:
                 break
             keys.append(key)
         return keys
-
-
-def _decoded(buffer: np.ndarray) -> list[Clip]:
-    fresh = record.unpack(buffer)
-    assert fresh is not None
-    return [formats.decode(*clip) for clip in fresh.clips]

@@ -25,7 +25,7 @@ from mmadapt._video.namespace import Namespace
 from mmadapt._video.options import can_encode_proxies
 from mmadapt._video.pipeline.clip_builder import ClipBuilder, first_line
 from mmadapt._video.pipeline.proxy import ProxyVideo
-from mmadapt._video.policy.windows import mean_window, phase
+from mmadapt._video.policy.windows import phase, window_in_run
 from mmadapt._video.proxies import encode_proxy
 from mmadapt._video.storage import formats
 from mmadapt._video.storage.formats import FORMATS, Codec, Format
@@ -109,8 +109,7 @@ def _records(
 ) -> dict[str, Any]:
     record_bytes = costs[f'{name}_{codec.value}_bytes']
     epoch_bytes = record_bytes * namespace.size
-    held = budget / epoch_bytes
-    window = epochs if held >= epochs - 1 else min(epochs, mean_window(held))
+    window = window_in_run(budget / epoch_bytes, epochs)
     decodes = 1 / epochs if window == epochs else (1 + (epochs - 1) / window) / epochs
     # A decode for more epochs reads more of the video, and soon all of it.
     growth = min(1.0, math.log(max(window, 1)) / math.log(_WINDOW))

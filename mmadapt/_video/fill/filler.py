@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
@@ -65,7 +65,6 @@ class Filler(Dataset):
             self,
             sampler=self._tasks(),
             batch_size=None,
-            collate_fn=_unchanged,
             num_workers=num_workers,
             prefetch_factor=_QUEUED_TASKS if num_workers else None,
         )
@@ -220,7 +219,3 @@ def _fill_val(cache: SampleCache, builder: ClipBuilder, key: SampleKey) -> Outco
         if not cache.find(builder, key):
             cache.make_once(builder, key)
     return Outcome.READY if cache.has(key) else Outcome.SKIPPED
-
-
-def _unchanged(result: Any) -> Any:
-    return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmadapt._video.policy.windows import mean_window
+from mmadapt._video.policy.windows import window_in_run
 from mmadapt._video.storage.formats import Codec
 
 # What one more decode costs for each of the video's pixels, in units of compressing and expanding
@@ -24,9 +24,7 @@ def compression_pays(
         frames: The video's length.
         pixels: The area of its frames.
     """
-    plain, packed = (
-        visits if epochs >= visits - 1 else min(visits, mean_window(epochs))
-        for epochs in (plain_epochs, plain_epochs * Codec.LOSSLESS.typical_ratio)
-    )
+    plain = window_in_run(plain_epochs, visits)
+    packed = window_in_run(plain_epochs * Codec.LOSSLESS.typical_ratio, visits)
     saved = _DECODE_COST * min(frames, _MAX_FRAMES) * pixels * (1 / plain - 1 / packed)
     return saved > plain_bytes * (1 - 1 / packed)

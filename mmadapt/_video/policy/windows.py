@@ -24,6 +24,11 @@ def mean_window(budget_epochs: float) -> float:
     return short + longer_share
 
 
+def window_in_run(budget_epochs: float, reads: float) -> float:
+    """The mean window of a sample that is read this often: all of them, if the budget holds it."""
+    return reads if budget_epochs >= reads - 1 else min(reads, mean_window(budget_epochs))
+
+
 def phase(sample: int) -> float:
     """The sample's place in [0, 1). Any run of samples is spread evenly."""
     return sample * _GOLDEN % 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 ROOT_NAME = 'mmadapt-frames'
 RECORD_SUFFIX = '.safetensors'
@@ -28,24 +29,20 @@ def holds_proxies(namespace: str) -> bool:
 
 
 def list_namespaces(root: str) -> list[str]:
-    return [
-        entry.name for entry in _entries(root, _NAMESPACE) if entry.is_dir(follow_symlinks=False)
-    ]
+    return [entry.name for entry in _entries(root, _NAMESPACE, os.DirEntry.is_dir)]
 
 
 def list_epochs(root: str, namespace: str) -> list[int]:
-    entries = _entries(f'{root}/{namespace}', _EPOCH)
-    return sorted(int(entry.name) for entry in entries if entry.is_dir(follow_symlinks=False))
+    entries = _entries(f'{root}/{namespace}', _EPOCH, os.DirEntry.is_dir)
+    return sorted(int(entry.name) for entry in entries)
 
 
 def list_files(root: str, namespace: str, epoch: int) -> Iterator[os.DirEntry]:
-    entries = _entries(f'{root}/{namespace}/{epoch}', _FILE)
-    return (entry for entry in entries if entry.is_file(follow_symlinks=False))
+    return _entries(f'{root}/{namespace}/{epoch}', _FILE, os.DirEntry.is_file)
 
 
-def _entries(folder: str, pattern: re.Pattern[str]) -> Iterator[os.DirEntry]:
-    try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if pattern.fullmatch(entry.name))
-    except (FileNotFoundError, NotADirectoryError):
-        return
+def _entries(folder: str, pattern: re.Pattern[str], is_kind: Callable) -> Iterator[os.DirEntry]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if pattern.fullmatch(entry.name) and is_kind(entry, follow_symlinks=False):
+                yield entry

@@ -23,7 +23,6 @@ class Record(NamedTuple):
 
     identity: dict[str, Any]
     clips: list[tuple[np.ndarray, dict[str, Any]]]
-    size: int
 
 
 def pack(
@@ -66,7 +65,7 @@ def unpack(buffer: np.ndarray) -> Record | None:
         (buffer[start:][slice(*header[f'frames.{number}']['data_offsets'])], notes)
         for number, notes in enumerate(json.loads(metadata['clips']))
     ]
-    return Record(json.loads(metadata['identity']), clips, buffer.size)
+    return Record(json.loads(metadata['identity']), clips)
 
 
 def _json(value: Any) -> str:

@@ -7,7 +7,7 @@ the very pixels that the whole frame would give there. The decoder checks that i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +41,8 @@ def convert(frame: Any, format: str) -> Any:
     from av.video.reformatter import VideoReformatter
 
     # PyAV 17 began to start a thread per core for each conversion, unless told not to.
-    options: Any = {'threads': 1} if _major_version(av.__version__) >= 17 else {}
+    options: Any = {'threads': 1} if int(av.__version__.partition('.')[0]) >= 17 else {}
     return VideoReformatter().reformat(frame, format=format, **options)
-
-
-@cache
-def _major_version(version: str) -> int:
-    return int(version.partition('.')[0])
 
 
 def planes_of(frame: Any) -> list[np.ndarray]:
