@@ -198,9 +198,9 @@ def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
 
 
 def _time_video(of_records: list[Namespace], sample: int) -> dict[str, float]:
-    raw = of_records[0]
+    plain = of_records[0]
     keys = [SampleKey(sample, epoch) for epoch in range(_WINDOW)]
-    builder, quality = _builder(raw, keys[0]), raw.format.quality
+    builder, quality = _builder(plain, keys[0]), plain.format.quality
     if (video := builder.video) is None:
         raise builder.obstacle  # type: ignore[misc]
     costs: dict[str, float] = dict(source_bytes=len(builder.source.data))
@@ -221,9 +221,11 @@ def _time_video(of_records: list[Namespace], sample: int) -> dict[str, float]:
         if not traits.is_exact:
             costs[f'{name}_error'] = _error(builder, keys, stored, exact)
 
+    name, codec = plain.format.name, plain.format.traits.codecs[0]
+    costs['unstored'] = costs[f'{name}_decode_1'] + costs[f'{name}_{codec.value}_record']
     # Where the pipeline's own library is missing, its place is taken by one decode here.
-    costs['stock'] = costs['unstored'] = costs['raw_decode_1'] + costs['raw_none_record']
-    split, index = raw.locate(keys[0])
+    costs['stock'] = costs['unstored']
+    split, index = plain.locate(keys[0])
     with suppress(ImportError):
         assert split is not None
         costs['stock'] = mean(_timed(split.dataset.prepare_data, index)[0] for _ in range(_DRAWS))

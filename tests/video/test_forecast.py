@@ -7,6 +7,7 @@ import pytest
 
 from mmadapt._video import estimate, hook
 from mmadapt._video.forecast import forecast
+from mmadapt._video.storage.formats import FORMATS, Codec, Traits
 from tests.video.harness import (
     NATIVE,
     PACK,
@@ -46,6 +47,15 @@ def test_the_forecast_of_space_and_hits_comes_true(clips, cache, tmp_path):
         assert 25 < expected['psnr_db'] < 60
     sizes = [path.stat().st_size for path in records(cache, 'proxy')]
     assert min(sizes) <= expected['bytes_per_item'] <= max(sizes) + 4352
+
+
+def test_a_new_format_is_one_entry(clips, truth, cache, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, 'packed', Traits((Codec.LOSSLESS,), is_exact=True))
+    runner = build(tmp_path, video_dataset(clips), [cache_hook(cache, 20, format='packed')])
+    assert forecast(runner).data['formats']['packed']['psnr_db'] is None
+    runner.train()
+    assert seen(runner) == truth
+    assert {b'magicyuv' in path.read_bytes() for path in records(cache)} == {True}
 
 
 def test_without_a_hook_the_budget_is_the_videos_size(own_clips, tmp_path):
