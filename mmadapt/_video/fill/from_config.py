@@ -10,7 +10,7 @@ from mmengine.registry import HOOKS, init_default_scope
 from mmengine.runner import CheckpointLoader, Runner, find_latest_checkpoint
 
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.recipe import type_name
+from mmadapt._core.recipe import hook_specs, type_name
 from mmadapt._engine.keyed_loader import has_known_order
 from mmadapt._video.fill.filler import Filler
 from mmadapt._video.hook import FrameCacheHook
@@ -69,8 +69,8 @@ def build_filler(cfg: Config, num_workers: int) -> Filler:
 
 
 def _configured_hook(cfg: Config) -> FrameCacheHook:
-    for entry in [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]:
-        if isinstance(entry, dict) and type_name(entry) == FrameCacheHook.__name__:
+    for _, entry in hook_specs(cfg):
+        if type_name(entry) == FrameCacheHook.__name__:
             options = {key: value for key, value in entry.items() if key != 'priority'}
             return HOOKS.build(options)
     raise AdaptError(

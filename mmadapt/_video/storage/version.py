@@ -14,10 +14,6 @@ FOLDER_VERSION = 2
 _LINE = re.compile(rb'([0-9]+)(?:\s+(\S+)|\s*$)')
 
 
-class NewerFolderError(OSError):
-    """A later mmadapt manages the folder. To the cache, that is a disk which refuses writes."""
-
-
 def folder_name(root: str) -> str | None:
     """The folder's name, if it has one. Raises if the folder is a newer one."""
     try:
@@ -26,7 +22,8 @@ def folder_name(root: str) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     if line and int(line[1]) > FOLDER_VERSION:
-        raise NewerFolderError(
+        # To the cache, such a folder is a disk which refuses writes.
+        raise OSError(
             f'a newer mmadapt manages it: its version is {int(line[1])}, and this one knows '
             f'{FOLDER_VERSION}. Upgrade mmadapt, or give this run another cache_dir'
         )
