@@ -8,11 +8,11 @@ from typing import Any
 
 from mmadapt._video.loading.statistics import rates
 from mmadapt._video.storage import layout
+from mmadapt._video.storage.folder import FolderStore
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.store import Store
 
 
-def inventory(store: Store) -> dict[str, Any]:
+def inventory(store: FolderStore) -> dict[str, Any]:
     namespaces = [
         _namespace(store.root, name) for name in sorted(layout.list_namespaces(store.root))
     ]

@@ -15,9 +15,9 @@ from mmadapt._core.sizes import format_bytes
 from mmadapt._video.policy.visits import Visits
 from mmadapt._video.policy.windows import mean_window, phase
 from mmadapt._video.storage import layout
-from mmadapt._video.storage.folder import OVERHEAD_BYTES
+from mmadapt._video.storage.folder import OVERHEAD_BYTES, FolderStore
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.store import Address, Store
+from mmadapt._video.storage.store import Address
 
 _REFRESH_SECONDS = 0.25
 _RETRY_SECONDS = 30.0
@@ -40,7 +40,7 @@ class Budget:
         visits: When the job will read each sample from this folder.
     """
 
-    def __init__(self, store: Store, job: Job) -> None:
+    def __init__(self, store: FolderStore, job: Job) -> None:
         self.store, self.job = store, job
         self.others: list[Job] = []
         self.used = self.limit = 0

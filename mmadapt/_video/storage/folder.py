@@ -41,7 +41,7 @@ _RECOUNT_SHARE = 0.002
 
 
 class FolderStore:
-    """A ``Store`` made of the files under ``cache_dir``."""
+    """The records under ``cache_dir``, shared between jobs. A refused write raises OSError."""
 
     def __init__(self, cache_dir: str) -> None:
         self.root = os.path.join(cache_dir, layout.ROOT_NAME)
@@ -62,6 +62,7 @@ class FolderStore:
         return os.path.exists(self.path(address))
 
     def epochs(self) -> list[tuple[str, int]]:
+        """Each namespace and epoch that has records."""
         names = layout.list_namespaces(self.root)
         return [(name, epoch) for name in names for epoch in layout.list_epochs(self.root, name)]
 
@@ -72,9 +73,11 @@ class FolderStore:
             self.recount_soon()
 
     def was_read(self, address: Address, job_ids: Sequence[str]) -> bool:
+        """Whether all of these jobs have released the record."""
         return all(map(os.path.exists, self._marks(address, job_ids)))
 
     def release(self, address: Address, job_id: str, other_ids: Sequence[str]) -> None:
+        """Note that a job has read a record, and delete it if the others have too."""
         marks = self._marks(address, other_ids)
         if marks and self.has(address):
             # Mark first and look second, so that of two readers at once, one sees the other.
@@ -96,6 +99,7 @@ class FolderStore:
             return None
 
     def write(self, address: Address, buffer: np.ndarray, limit: int) -> bool:
+        """Add a record, all at once, unless that would take the folder above ``limit``."""
         path, stem = self.path(address), self._stem(address)
         folder = os.path.dirname(path)
         temporary = f'{stem}.{os.urandom(6).hex()}{layout.TEMPORARY_SUFFIX}'
@@ -162,6 +166,7 @@ class FolderStore:
             return used, ledger.jobs()
 
     def name(self) -> str:
+        """The same for all processes that share the folder, on any machine, and for no others."""
         with self._ledger():
             return version.claim(self.root)
 
