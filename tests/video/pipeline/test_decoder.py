@@ -172,20 +172,44 @@ def test_odd_files_equal_stock_with_random_transforms_off(
     assert 'can return other frames' not in log_of(cached)
 
 
+# Bounds on a sample's mean absolute difference from the exact one, where it comes from a proxy.
+# They are about a tenth above the most measured, since the clips vary with each encoding.
+USUAL_PROXY_ERROR = 5
+PROXY_ERRORS = {
+    'one-frame.mp4': 2,
+    'ten-bit.mp4': 6.5,  # It goes through RGB, and its colour is halved a second time.
+    # These are resized in YUV, with half the colour, which no quality makes up for.
+    'two-streams.mp4': 7.5,
+    'uneven-width.mp4': 8,
+    'ten-bit-hevc.mp4': 8.5,
+    'rotated.mp4': 9,
+    'closed-hevc.mp4': 9.5,
+    'hevc.mp4': 9.5,
+    'cut-hevc.mp4': 10,
+    'layered-hevc.mp4': 11.5,  # It reaches 10.9, so one bound of 10 for all files cannot hold.
+}
+
+
 @pytest.mark.parametrize('format', FORMATS)
 def test_every_odd_file_is_decoded_once(format, odd_clips, tmp_path):
     dataset = video_dataset(write_list(odd_clips, KINDS), NATIVE)
+    # Runs that begin in the same second in one work_dir would write to the same log.
     bare, cached = (
-        train(tmp_path, dataset, [cache_hook(tmp_path, size, format=format)], epochs=3)
+        train(tmp_path / str(size), dataset, [cache_hook(tmp_path, size, format=format)], epochs=3)
         for size in (0, 30)
     )
     assert counts(cached)['decodes'] == len(KINDS)
-    assert '10 of 26 videos are of a kind on which decord can return' in log_of(cached)
+    assert log_of(cached).count('10 of 26 videos are of a kind on which decord can return') == 1
     if format != 'proxy':
         assert seen(cached) == seen(bare)
         return
     assert [one[1:] for one in seen(cached)] == [one[1:] for one in seen(bare)]
-    assert is_nearest(cached.model.pixels['loss'], bare.model.pixels['loss'])
+    lossy, exact = cached.model.pixels['loss'], bare.model.pixels['loss']
+    assert is_nearest(lossy, exact)
+    for ours, theirs, (*_, (label,), _) in zip(lossy, exact, seen(bare)):
+        name = KINDS[label]
+        bound = PROXY_ERRORS.get(name, USUAL_PROXY_ERROR)
+        assert (ours.float() - theirs.float()).abs().mean() < bound, name
 
 
 @pytest.mark.parametrize('library', ['PyAV', 'OpenCV'])
