@@ -8,11 +8,11 @@ from typing import Any
 
 from mmadapt._video.loading.statistics import rates
 from mmadapt._video.storage import layout
+from mmadapt._video.storage.folder import FolderStore
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.store import Store
 
 
-def inventory(store: Store) -> dict[str, Any]:
+def inventory(store: FolderStore) -> dict[str, Any]:
     namespaces = [
         _namespace(store.root, name) for name in sorted(layout.list_namespaces(store.root))
     ]
@@ -28,7 +28,7 @@ def inventory(store: Store) -> dict[str, Any]:
         used_bytes=sum(namespace['bytes'] for namespace in namespaces),
         max_size_bytes=min(limits, default=None),
         records=sum(namespace['records'] for namespace in namespaces),
-        proxies=sum(each['records'] for each in namespaces if each['name'].startswith('proxy')),
+        proxies=sum(each['records'] for each in namespaces if layout.holds_proxies(each['name'])),
         **rates(totals),
         views=namespaces,
         runs=[_run(job) for job in runs],
