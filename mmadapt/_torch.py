@@ -23,13 +23,8 @@ is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_
 # Where a module's __dict__ keeps its children, parameters and buffers.
 MODULES, PARAMETERS, BUFFERS = '_modules', '_parameters', '_buffers'
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
-# Its other containers, most of which hold hooks.
-MODULE_HOOKS = tuple(
-    name
-    for name, value in vars(torch.nn.Module()).items()
-    if isinstance(value, (dict, set)) and name not in (MODULES, PARAMETERS, BUFFERS)
-)
 FORWARD_HOOKS = ('_forward_pre_hooks', '_forward_hooks')
+MODULE_HOOKS = (*FORWARD_HOOKS, '_backward_pre_hooks', '_backward_hooks')
 # The methods that DistributedDataParallel.forward calls around the module's own.
 DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'
 # The ProcessGroup methods behind all_gather_into_tensor and reduce_scatter_tensor.

@@ -87,6 +87,7 @@ class OOMRecoveryHook(CheckpointOnStop):
             BatchBackup, copy_large=device.type == 'cpu', watch_pixels=True
         )
         self._backoffs: dict[tuple[str, bool], Backoff] = defaultdict(Backoff)
+        self._walks: dict[str, Any] = {}
         self._failures = 0
         self._split_steps: Counter[str] = Counter()
         self._exact_steps = 0
@@ -186,7 +187,9 @@ class OOMRecoveryHook(CheckpointOnStop):
         if loop == 'train':
             optim_wrapper = args[0] if args else kwargs['optim_wrapper']
             only_splits = self.remedy == 'split'
-            step = TrainStep(*common, optim_wrapper=optim_wrapper, only_splits=only_splits)
+            step = TrainStep(
+                *common, optim_wrapper=optim_wrapper, only_splits=only_splits, cache=self._walks
+            )
         else:
             step = EvalStep(*common)
         # That a training step fits without gradients says nothing about one with them.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,24 +25,40 @@ class ModuleBackup:
     Args:
         module: The model, or a part of it.
         on_host: Whether the copies of large tensors go to host memory.
+        cache: Kept from step to step, it spares the walk through children that have not changed.
     """
 
-    def __init__(self, module: nn.Module, on_host: bool = False) -> None:
-        self._module = module
-        contents = Contents({type(module).__name__: module})
-        self.parameters = [each for each in contents.parameters if each is not None]
-        self._objects = ObjectCopies(contents)
-        self.is_complete = self._objects.is_complete
+    def __init__(
+        self, module: nn.Module, on_host: bool = False, cache: dict[str, ObjectCopies] | None = None
+    ) -> None:
+        self._module, root = module, type(module).__name__
+        children = {} if cache is None else dict(module.named_children())
+        self._objects = [ObjectCopies(Contents({root: module}, without=children.values()))]
+        for name, child in children.items():
+            assert cache is not None
+            if name not in cache or not cache[name].are_current(child):
+                cache[name] = ObjectCopies(Contents({f'{root}.{name}': child}, without=[module]))
+            self._objects.append(cache[name])
+
+        def found(kind: str) -> list[Any]:
+            return [*chain.from_iterable(getattr(part.contents, kind) for part in self._objects)]
+
+        self.parameters = [each for each in found('parameters') if each is not None]
         frozen = [each for each in self.parameters if not each.requires_grad]
-        self._frozen = FrozenCopies(frozen + contents.averaged, on_host)
+        self._frozen = FrozenCopies(frozen + found('averaged'), on_host)
         self._copies: list[Any] = []
+        tensors = found('tensors')
         try:
-            self._copies.append(RunningStatistics(contents.statistics))
+            self._copies.append(RunningStatistics(found('statistics')))
         except (TypeError, RuntimeError, ValueError):  # none, or some are None or on another device
-            contents.tensors += contents.statistics
+            tensors += found('statistics')
         # An activation that a module keeps is replaced at each step, and not written to.
-        tensors = [each for each in contents.tensors if each is not None and each.grad_fn is None]
+        tensors = [each for each in tensors if each is not None and each.grad_fn is None]
         self._copies.append(TensorCopies(tensors, on_host))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(part.is_complete for part in self._objects)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -53,7 +70,7 @@ class ModuleBackup:
 
     def try_to_restore(self) -> list[str]:
         """Returns the names of what may have kept a change."""
-        lost = self._objects.restore()
+        lost = [name for part in self._objects for name in part.restore()]
         for copies in self._copies:
             copies.restore()
         return lost + self._restore_frozen()

@@ -10,13 +10,14 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from mmadapt._state.walk import Contents, hooks_of
+from mmadapt._state.walk import Contents
 
 # An object with a larger pickle, such as a tokenizer, would slow every step down.
 _MOST_PICKLED_BYTES = 2**16
@@ -34,7 +35,7 @@ class ObjectCopies:
     """
 
     def __init__(self, contents: Contents, is_frequent: bool = True) -> None:
-        self._contents = contents
+        self.contents = contents
         self._namespaces = [*map(dict.copy, contents.namespaces)]
         self._dicts = [[*_base_of(each).items(each)] for each in contents.dicts]
         self._collections = [*map(list, contents.collections)]
@@ -55,16 +56,40 @@ class ObjectCopies:
     def is_complete(self) -> bool:
         return all(saved is not None for _, saved in self._pickles)
 
+    def are_current(self, root: Any) -> bool:
+        """Whether another walk would give the same, which is quicker to see than to walk."""
+        found = self.contents
+        if found.arrays or found.generators or found.opaque or any(found.empty):
+            return False
+        views, sizes, items = self._views
+        return (
+            next(iter(found.found)) == id(root)
+            and [*map(len, views)] == sizes
+            and all(map(operator.is_, chain.from_iterable(views), items))
+            and all(
+                _are_same(read(holder).values(), saved.values())
+                for (holder, read), saved in zip(found.attributes, self._attributes)
+            )
+        )
+
+    @functools.cached_property
+    def _views(self) -> tuple[list[Any], list[int], list[Any]]:
+        """Live views of the containers, with the sizes and the items that their copies have."""
+        found, dicts = self.contents, [*map(dict, self._dicts)]
+        views = [*map(dict.values, found.namespaces + found.dicts), *found.dicts]
+        copies = [*map(dict.values, self._namespaces + dicts), *dicts, *self._collections]
+        return views + found.collections, [*map(len, copies)], [*chain.from_iterable(copies)]
+
     def _copy_iterator(self, iterator: Any) -> Any:
         """The copy goes over the same layers and tensors, and not over copies of them."""
-        contents = self._contents
+        contents = self.contents
         held = (*contents.found.values(), *contents.parameters, *contents.tensors)
         shared = {id(each): each for each in held if isinstance(each, (nn.Module, torch.Tensor))}
         return copy.deepcopy(iterator, shared)
 
     def restore(self, replaces_iterators: bool = True) -> list[str]:
         """Returns the names of the objects that may have kept a change."""
-        contents = self._contents
+        contents = self.contents
         spares = self._iterators if replaces_iterators else {}
         stand_ins = {key: self._copy_iterator(spare) for key, spare in spares.items()}
 
@@ -72,13 +97,11 @@ class ObjectCopies:
             return [stand_ins.get(id(each), each) for each in values] if stand_ins else values
 
         for namespace, saved in zip(contents.namespaces, self._namespaces):
-            if saved or namespace:
-                if namespace.keys() != saved.keys():
-                    namespace.clear()
-                namespace.update(zip(saved, current(saved.values())) if stand_ins else saved)
-        for hooks in map(hooks_of, contents.hookless):
-            for container in filter(None, hooks):
-                container.clear()
+            if namespace.keys() != saved.keys():
+                namespace.clear()
+            namespace.update(zip(saved, current(saved.values())) if stand_ins else saved)
+        for container in filter(None, contents.empty):
+            container.clear()
         for target, items in zip(contents.dicts, self._dicts):
             _refill_dict(target, [key for key, _ in items], current([value for _, value in items]))
         for collection, items in zip(contents.collections, self._collections):

@@ -82,8 +82,7 @@ def _names_of_data(cls: type, names: tuple[str, ...]) -> list[str]:
 
 def own_dict(value: Any) -> Any:
     """``__dict__``, without asking a ``__getattr__`` that forwards to another object."""
-    with suppress(AttributeError):
-        return object.__getattribute__(value, '__dict__')
+    return object.__getattribute__(value, '__dict__') if type(value).__dictoffset__ else None
 
 
 @functools.cache

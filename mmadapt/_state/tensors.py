@@ -83,7 +83,7 @@ class RunningStatistics:
     def __init__(self, buffers: list[torch.Tensor]) -> None:
         statistics, counts = buffers[0::3] + buffers[1::3], buffers[2::3]
         self.tensors = statistics + counts
-        self._copies = (torch.cat(statistics), torch.stack(counts))
+        self._copies = (torch.cat(statistics), _torch.concatenate_flat(counts))
 
     @cached_property
     def _values(self) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import random
 import types
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -37,7 +37,7 @@ with torch.random.fork_rng(devices=[]):
             nn.Linear(1, 1),
         )
     }
-hooks_of = itemgetter(*_torch.MODULE_HOOKS)
+_hooks_of = itemgetter(*_torch.MODULE_HOOKS)
 _members_of = itemgetter(_torch.MODULES, _torch.PARAMETERS, _torch.BUFFERS)
 
 
@@ -46,16 +46,16 @@ class Contents:
 
     Attributes:
         namespaces: The dicts in which objects keep their attributes, and modules their members.
-        hookless: The namespaces of the modules that have no hook.
+        empty: Those of modules' containers for members and hooks that hold nothing.
         attributes: Slots, cells and classes, each with the function that reads them.
         statistics: The three buffers of each stock BatchNorm.
         averaged: The counters of momentum encoders, which belong with their parameters.
         opaque: Objects whose state Python cannot see, such as iterators and open files.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], without: Iterable[Any] = ()) -> None:
         self.namespaces: list[dict] = []
-        self.hookless: list[dict] = []
+        self.empty: list[Any] = []
         self.dicts: list[dict] = []
         self.collections: list[Any] = []
         self.attributes: list[tuple[Any, Callable[[Any], dict[str, Any]]]] = []
@@ -72,12 +72,13 @@ class Contents:
         self._pending = pending = [*roots.values()]
         # Where in the queue the members of each found object begin.
         self._starts: list[int] = []
-        found, mark = self.found, self._starts.append
+        found, mark, skipped = self.found, self._starts.append, {*map(id, without)}
         for value in pending:
             if (visit := _VISITS[type(value)]) is not None and (key := id(value)) not in found:
                 found[key] = value
                 mark(len(pending))
-                visit(self, value)
+                if key not in skipped:
+                    visit(self, value)
 
     def holder_of(self, value: Any) -> Any:
         """The object in which ``value`` was first found; ``None`` for a root."""
@@ -107,13 +108,11 @@ class Contents:
             self._slots_and_classes(module)
             if isinstance(module, BaseAveragedModel):
                 self.averaged.append(module.steps)
-        if any(hooks := hooks_of(state)):
-            self._pending += hooks
-        else:
-            self.hookless.append(state)
+        (self._pending if any(hooks := _hooks_of(state)) else self.empty).extend(hooks)
         members = children, parameters, buffers = _members_of(state)
         if isinstance(buffers, dict):  # those of a scripted module are not
-            namespaces += members
+            for each in members:
+                (namespaces if each else self.empty).append(each)
         if children:
             self._pending += children.values()
         if parameters:
@@ -219,7 +218,8 @@ def _with_attributes(visit: Visit) -> Visit:
     return visit_both
 
 
-_VISITS = _Visits()
+# A batch has many tensors, and none of them has attributes.
+_VISITS = _Visits({torch.Tensor: Contents.visit_tensor})
 
 
 def _members(holder: Any) -> list[tuple[str, Any]]:

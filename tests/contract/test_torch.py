@@ -37,7 +37,8 @@ def test_where_a_module_keeps_its_parts():
     assert list(vars(norm)[_torch.BUFFERS])[2] == 'num_batches_tracked'
     norm.register_forward_pre_hook(print), norm.register_forward_hook(print)
     assert all(vars(norm)[hooks] for hooks in _torch.FORWARD_HOOKS)
-    assert {*_torch.FORWARD_HOOKS, '_backward_hooks'} <= {*_torch.MODULE_HOOKS}
+    norm.register_full_backward_pre_hook(print), norm.register_full_backward_hook(print)
+    assert all(vars(norm)[hooks] for hooks in _torch.MODULE_HOOKS)
 
 
 def test_versions_and_views():

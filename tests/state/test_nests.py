@@ -173,8 +173,9 @@ def test_the_probe_leaves_no_trace(seed):
 @pytest.mark.parametrize('on_host', [False, True])
 def test_a_failed_attempt_leaves_no_trace(seed, on_host):
     model = model_of(seed)
+    cache = {}
     for step in range(3):
-        backup = ModuleBackup(model, on_host)
+        backup = ModuleBackup(model, on_host, cache)
         model[0](INPUTS)
         assert backup.try_to_restore() == []
         assert model[0].state() == state_after(step, seed)

@@ -30,10 +30,12 @@ class TrainStep(Step):
 
     Args:
         only_splits: Whether no retry will be exact, so that a failed pass is of no use.
+        cache: See ``ModuleBackup``.
     """
 
-    def __init__(self, *args: Any, optim_wrapper: Any, only_splits: bool) -> None:
+    def __init__(self, *args: Any, optim_wrapper: Any, only_splits: bool, cache: dict) -> None:
         super().__init__(*args)
+        self._cache = cache
         self._optim_wrapper = optim_wrapper
         self._only_splits = only_splits
         self._counts = accumulation.iteration_counts(optim_wrapper)
@@ -50,7 +52,7 @@ class TrainStep(Step):
         super()._back_up(on_host, in_pieces)
         if self._is_sharded():
             return
-        self._module_backup = ModuleBackup(self.module, on_host)
+        self._module_backup = ModuleBackup(self.module, on_host, self._cache)
         self._backups.append(self._module_backup)
         parameters = self._module_backup.parameters
         self._gradients.begin(parameters)
