@@ -19,9 +19,10 @@ from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.decision import Choice, Decision, units_of
 from mmadapt._batch.options import RECIPE_MODES, Options
 from mmadapt._batch.plan import explanation
+from mmadapt._batch.plan.choice import choose_plan
 from mmadapt._batch.plan.hook import StepPlanHook
 from mmadapt._batch.plan.planned_recipe import planned_recipe
-from mmadapt._batch.plan.recipe_batch import choose_plan, recipe_batch_of
+from mmadapt._batch.plan.target import recipe_batch_of
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.rescale import advice
 from mmadapt._batch.rescale.largest_batch import choose_largest_batch

@@ -10,13 +10,16 @@ from mmadapt._resume.edits import NEW_RUN
 from mmadapt._resume.record import Record
 
 
-def check_global_batch(runner: Runner, loaded: Record, present: Record, resized: bool) -> None:
-    """Raise an AdaptError if it has changed, unless the user has ``resized`` it."""
-    if present.is_planned and (problem := _against_plan(loaded, present)):
+def check_against_plan(loaded: Record, present: Record) -> None:
+    if problem := _against_plan(loaded, present):
         raise AdaptError(
             f'The checkpoint {problem}, so a run at a global batch of {present.planned_batch_size} '
             f'cannot continue it. Resume it as it was started, or {NEW_RUN}.'
         )
+
+
+def check_global_batch(runner: Runner, loaded: Record, present: Record, resized: bool) -> None:
+    """Raise an AdaptError if it has changed, unless the user has ``resized`` it."""
     then, now = loaded.global_batch_size, present.global_batch_size
     if then is None or now is None or then == now:
         return

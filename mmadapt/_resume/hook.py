@@ -15,7 +15,7 @@ from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume import mid_epoch, schedule
 from mmadapt._resume.edits import Edit, check_optimizer_kinds, log_edits, review_edits
-from mmadapt._resume.global_batch import check_global_batch
+from mmadapt._resume.global_batch import check_against_plan, check_global_batch
 from mmadapt._resume.record import Record, read_record
 from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._state.rng import RngState
@@ -46,6 +46,12 @@ def review(runner: Runner, rescaled: Rescaled, changes_then: Sequence[Mapping[st
     if loaded := resumed_record(runner):
         hook = ResumeHook.of(runner)
         hook.edits = review_edits(runner, loaded, hook.command_line, rescaled, changes_then)
+
+
+def check_plan(runner: Runner) -> None:
+    """Check a resumed run's global batch now, before other hooks meet a plan's new loader."""
+    if loaded := resumed_record(runner):
+        check_against_plan(loaded, _with_parts(runner, _describe(RunnerView(runner), None)))
 
 
 class ResumeHook(Hook):

@@ -18,7 +18,7 @@ DECISION_KEY = 'mmadapt'  # in the checkpoint's meta
 _PROGRESS_KEY = 'mmadapt_progress'  # beside its meta, since it can be as large as the weights
 _VERSION = 1
 _FIRST_RELEASE_KEY = 'mmadapt_oom'
-_OLD_PLAN_KEY = 'mmadapt_plan'  # read, and no longer written
+_PLAN_KEY = 'mmadapt_plan'  # in its meta
 _OF_MMENGINE = ('meta', 'has_optimizer', 'schedulers')
 
 
@@ -55,11 +55,13 @@ class Record:
         """The samples of one iteration over all ranks, if a plan fixed them."""
         if self.is_planned and self.global_batch_size and self.accumulation:
             return self.global_batch_size // self.accumulation
-        return self.meta.get(_OLD_PLAN_KEY, {}).get('global_batch_size')
+        return self.meta.get(_PLAN_KEY, {}).get('global_batch_size')
 
     def write_into(self, checkpoint: dict[str, Any]) -> None:
         names = [each.name for each in fields(self) if each.name not in _OF_MMENGINE]
         checkpoint[_PROGRESS_KEY] = {'version': _VERSION, **{n: getattr(self, n) for n in names}}
+        if self.is_planned:
+            checkpoint['meta'][_PLAN_KEY] = {'global_batch_size': self.planned_batch_size}
 
 
 def read_record(runner: Runner, checkpoint: Mapping[str, Any]) -> Record:

@@ -22,7 +22,7 @@ from mmadapt._engine import scripted
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.loader import CollateWrapper, is_stream
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.hook import Resumable, resumed_record
+from mmadapt._resume.hook import Resumable, check_plan, resumed_record
 from mmadapt._resume.record import Record
 from mmadapt._step.interception import Layer, wrap_next_call
 from mmadapt._step.remedies import parse_remedy
@@ -120,6 +120,7 @@ class StepPlanHook(Resumable):
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
         )
+        check_plan(runner)
 
     def _build_loader(
         self, run: RunnerView, spec: Mapping[str, Any], pieces: int

@@ -9,7 +9,7 @@ from mmengine.dist import get_world_size
 from mmadapt._batch import report
 from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
-from mmadapt._batch.plan.recipe_batch import recipe_batch_of
+from mmadapt._batch.plan.target import recipe_batch_of
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.trials import Trials, trials_for
 from mmadapt._core import bounds

@@ -2,51 +2,28 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict
 from typing import Any
 
-from mmengine.dist import all_gather_object, get_world_size
+from mmengine.dist import get_world_size
 
 from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
 from mmadapt._batch.plan import differences, explanation
 from mmadapt._batch.plan.fastest import PlanSearch, PlanTrial, Remedies, faster
-from mmadapt._batch.plan.inheritance import read_inheritance
+from mmadapt._batch.plan.target import new_batch, resumed_batch
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.traits import Traits
 from mmadapt._batch.probe.trials import Trials, trials_for
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.global_batch import Target, choose_target
-from mmadapt._core.origin import RecipeBatch, find_recipe_batch, find_script_batch
+from mmadapt._core.global_batch import Target
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.scaling import lr_factor
 from mmadapt._core.search import first_size
-from mmadapt._engine.loader import index_sampler
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy
-
-
-def recipe_batch_of(
-    run: RunnerView, base_batch_size: int | None, *, required: bool = False
-) -> RecipeBatch:
-    """What the run's recipe was tuned for, alike on every rank.
-
-    Unless the answer is ``required``, files that no longer load are left out of it.
-    """
-    path, file = run.runner.cfg.filename, None
-    try:
-        file = read_inheritance(path) if path and os.path.isfile(path) else None
-    except Exception as error:
-        if required and base_batch_size is None:
-            raise AdaptError(
-                f'{path} cannot be read again to find what it was tuned for ({error!r}). Set '
-                'base_batch_size.'
-            ) from error
-    found = find_recipe_batch(run.recipe, file, get_world_size(), base_batch_size)
-    return all_gather_object(found)[0]
 
 
 def choose_plan(
@@ -54,7 +31,7 @@ def choose_plan(
 ) -> Choice:
     """Plan the run. A resumed one keeps the batch of its ``earlier`` decision."""
     world = get_world_size()
-    batch, target = _resumed_batch(earlier) if earlier else _new_batch(run, options)
+    batch, target = resumed_batch(earlier) if earlier else new_batch(run, options)
     run.logger.info(explanation.describe_recipe(batch, target, resumed=earlier is not None))
     if target.global_batch_size % world:
         raise AdaptError(explanation.cannot_share(target, world, resumed=earlier is not None))
@@ -97,26 +74,6 @@ def choose_plan(
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
-
-
-def _new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
-    if run.is_scripted:  # Nothing can be rescaled, so the batch is kept whatever it is.
-        batch = find_script_batch(run.recipe, get_world_size(), options.base_batch_size)
-    else:
-        batch = recipe_batch_of(run, options.base_batch_size, required=True)
-    if options.mode == 'exact' or run.is_scripted:
-        return batch, Target(batch.devices, batch.batch_size)
-    samples = None
-    if not run.counts_iterations and not run.recipe['train_dataloader'].get('num_batch_per_epoch'):
-        samples = sum(all_gather_object(len(index_sampler(run.loader()))))
-    return batch, choose_target(batch, run.recipe, samples, get_world_size())
-
-
-def _resumed_batch(earlier: Decision) -> tuple[RecipeBatch, Target]:
-    assert earlier.recipe and earlier.plan
-    size = earlier.plan['recipe_batch_size']
-    target = Target(earlier.plan['global_batch_size'] // size, size, earlier.limited_by)
-    return RecipeBatch(**earlier.recipe), target
 
 
 def _search(run: RunnerView, trials: Trials, traits: Traits, share: int) -> PlanSearch:
