@@ -9,9 +9,14 @@ RUN = PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH"
 
 # What a new torch or mmengine breaks first: contracts, ranks, resuming and the cache.
 tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine \
-	tests/batch/test_resume.py tests/batch/test_resumed_runs.py tests/batch/test_scripted.py \
+	tests/state tests/resume tests/batch/test_scripted.py \
 	tests/integration/test_ranks.py tests/recovery/test_ranks.py tests/recovery/test_replay.py \
 	tests/video
+
+# For a run before each commit: no toolbox's model, no second rank and no real memory limit.
+QUICK = tests/core tests/state tests/step tests/engine tests/contract tests/test_docs.py \
+	tests/test_stored_data.py tests/batch/test_recipe_modes.py tests/batch/test_options.py \
+	tests/recovery/test_exact.py tests/schedulers/test_curves.py tests/video/test_parts.py
 
 SHELL = bash
 .SHELLFLAGS = -o pipefail -c
@@ -40,7 +45,7 @@ command.video-speed = python -u tools/benchmarks/video/speed.py $(if $(CLIPS),--
 command.probe-cost = python -u tools/benchmarks/probe_cost.py
 command.plans = OMP_NUM_THREADS=1 python -u tools/benchmarks/plans.py
 
-.PHONY: demo test test-gpu lint bench env
+.PHONY: demo check test test-gpu lint bench env
 
 demo: env
 	@$(RUN) python tools/make_demo_data.py --only images
@@ -49,6 +54,9 @@ demo: env
 test: env
 	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' -rfEs --durations 10 \
 		$(tests.$(STACK)) $(PYTEST_ARGS)
+
+check: lint
+	@$(MAKE) --no-print-directory test tests.$(STACK)='$(QUICK)'
 
 test-gpu: env
 	$(RUN) python tools/gpu_report.py $(PYTEST_ARGS)
