@@ -22,7 +22,7 @@ setup(
     license='Apache-2.0',
     python_requires='>=3.10',
     packages=find_packages(include=['mmadapt', 'mmadapt.*']),
-    package_data={'mmadapt': ['py.typed', '.mim/tools/*']},
+    package_data={'mmadapt': ['py.typed', '.mim/tools/*', '_core/recipes.json.gz']},
     extras_require={
         path.stem: read_requirements(path) for path in sorted(ROOT.glob('requirements/*.txt'))
     },

@@ -16,16 +16,17 @@ from mmengine.runner import Runner
 
 from mmadapt._batch import report, resume
 from mmadapt._batch.adapt import rebuild
+from mmadapt._batch.class_check import check_classes
 from mmadapt._batch.decision import Choice, Decision, units_of
 from mmadapt._batch.options import RECIPE_MODES, Options
-from mmadapt._batch.plan import explanation
+from mmadapt._batch.plan import explanation, run_length
 from mmadapt._batch.plan.choice import choose_plan
 from mmadapt._batch.plan.hook import StepPlanHook
 from mmadapt._batch.plan.planned_recipe import planned_recipe
-from mmadapt._batch.plan.target import recipe_batch_of
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.rescale import advice
 from mmadapt._batch.rescale.largest_batch import choose_largest_batch
+from mmadapt._batch.work_folder import dump_configs_of_runs_with
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
@@ -64,8 +65,10 @@ class AutoBatchSizeHook(Resumable):
     Args:
         mode: ``'auto'`` trains at the global batch that the recipe was tuned for, in the fastest
             pieces that keep its behaviour. ``'exact'`` computes the updates of the recipe's own
-            devices, or stops. ``'full'`` grows or shrinks the batch and rescales the recipe, and
-            ``'safe'`` only shrinks it. ``'none'`` or ``None`` turns the probe off.
+            devices, or stops. ``'finetune'`` keeps the batch and LR that you have set, and fits the
+            inherited schedule to the run's length. ``'full'`` grows or shrinks the batch and
+            rescales the recipe, and ``'safe'`` only shrinks it. ``'none'`` or ``None`` turns the
+            probe off.
         memory_limit: The memory of each rank, in bytes or as in ``'8GiB'``. By default, what the
             process can really get.
         memory_fraction: The share of the limit that a training step may take.
@@ -76,8 +79,8 @@ class AutoBatchSizeHook(Resumable):
         lr_scaling: Multiply learning rates by sqrt(k) (``'sqrt'``), k (``'linear'``) or 1
             (``'none'``).
         base_batch_size: The global batch that the recipe was tuned for, over all ranks and
-            accumulation steps. By default, ``'auto'`` and ``'exact'`` look for it in the config's
-            files, and the other modes take the configured one.
+            accumulation steps, or ``'configured'`` for the one that the config has. By default,
+            ``'full'`` and ``'safe'`` take the latter, and the other modes look the recipe up.
         rules: How the settings of classes that you cannot edit follow the batch size, as in
             ``dict(UnfreezeHook=dict(unfreeze_iter='iterations'))``.
     """
@@ -96,7 +99,7 @@ class AutoBatchSizeHook(Resumable):
         multiple_of: int = 1,
         max_scale: float | None = 8,
         lr_scaling: str | None = 'sqrt',
-        base_batch_size: int | None = None,
+        base_batch_size: int | str | None = None,
         rules: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         self._options = Options.parse(
@@ -115,10 +118,11 @@ class AutoBatchSizeHook(Resumable):
         self._decision: Decision | None = None
         self.choice: Choice | None = None
         self._trim_above_bytes: float | None = None
+        dump_configs_of_runs_with(AutoBatchSizeHook)
 
     def before_run(self, runner: Runner) -> None:
         if self._options.mode in RECIPE_MODES:
-            add_recovery(runner, self._options.mode, self._options.memory_limit, is_late=False)
+            add_recovery(runner, self._options.remedy, self._options.memory_limit, is_late=False)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         run, record = RunnerView(runner), read_record(runner, checkpoint)
@@ -126,8 +130,8 @@ class AutoBatchSizeHook(Resumable):
         if earlier and not isinstance(runner, Runner):
             rebuild.check_runner(runner, rescales=True)
         if earlier and earlier.mode in RECIPE_MODES:
-            limit = self._options_after(earlier).memory_limit
-            add_recovery(runner, earlier.mode, limit, is_late=True)
+            options = self._options_after(earlier)
+            add_recovery(runner, options.remedy, options.memory_limit, is_late=True)
         # Turned off, the hook takes part only in a run that was adapted.
         if not self._is_off or DECISION_KEY in record.meta or self._earlier(run, record):
             super().after_load_checkpoint(runner, checkpoint)
@@ -142,7 +146,9 @@ class AutoBatchSizeHook(Resumable):
         if len(run.hooks(AutoBatchSizeHook)) > 1:
             raise AdaptError('AutoBatchSizeHook is in the config twice. Keep one.')
         mode = earlier.mode if earlier else self._options.mode
-        rebuild.check_runner(runner, rescales=mode not in RECIPE_MODES)
+        rebuild.check_runner(runner, rescales=mode not in ('auto', 'exact'))
+        if record is None:
+            check_classes(run)
         with preserve_rng():
             self._adapt(run, earlier, record)
 
@@ -214,6 +220,7 @@ class AutoBatchSizeHook(Resumable):
             decision.rules = earlier.rules
             decision.configured_batch_size = earlier.configured_batch_size
         if run.is_scripted:
+            rescaled = None
             self._publish(runner, decision, None)
         else:
             rescaled = planned_recipe(runner, choice, options)
@@ -224,7 +231,10 @@ class AutoBatchSizeHook(Resumable):
         hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
         hook.install(runner, **choice.loader_options)
+        if rescaled and options.mode == 'finetune':
+            run_length.log_fitted(run, decision, rescaled, options.lr_scaling)
         explanation.log_choice(run, choice)
+        run_length.warn_of_a_poor_fit(run, decision)
 
     def _resize(self, run: RunnerView) -> None:
         runner, options = run.runner, self._options
@@ -245,7 +255,7 @@ class AutoBatchSizeHook(Resumable):
             )
             return
         rebuild.check_optimizers(runner)
-        advice.warn_of_another_base(run, options, recipe_batch_of(run, None))
+        advice.warn_of_another_base(run, options)
         self.choice = choose_largest_batch(run, meter, options)
         decision = self._completed(run, self.choice.decision)
         rescaled = rebuild.rescale_run(

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.recipe_batch import CONFIGURED, LARGEST_BATCH
 from mmadapt._core.rulebook import parse_rules
 from mmadapt._core.scaling import LR_EXPONENTS
 from mmadapt._core.sizes import is_unset, parse_bytes
 
-# The modes that keep the recipe's global batch.
-RECIPE_MODES = ('auto', 'exact')
+# The modes that fix a global batch, and run it in pieces.
+RECIPE_MODES = ('auto', 'exact', 'finetune')
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Options:
     lr_scaling: str
     base_batch_size: int | None
     rules: dict[str, dict[str, str]] = field(default_factory=dict)
+    keeps_configured: bool = False
+
+    @property
+    def remedy(self) -> str:
+        """That of the OOMRecoveryHook which the mode adds."""
+        return 'exact' if self.mode == 'exact' else 'auto'
 
     @classmethod
     def parse(cls, **typed: Any) -> Options:
@@ -36,6 +43,7 @@ class Options:
         def optional(name: str, read: Any) -> Any:
             return None if is_unset(typed[name]) else read(typed[name], name)
 
+        keeps_configured = str(typed['base_batch_size']).strip().lower() == CONFIGURED
         options = cls(
             mode=_choice(typed['mode'], 'mode', (*RECIPE_MODES, 'full', 'safe', 'none')),
             memory_limit=optional('memory_limit', parse_bytes),
@@ -45,8 +53,9 @@ class Options:
             multiple_of=optional('multiple_of', whole_number) or 1,
             max_scale=optional('max_scale', _scale),
             lr_scaling=_choice(typed['lr_scaling'], 'lr_scaling', LR_EXPONENTS),
-            base_batch_size=optional('base_batch_size', whole_number),
+            base_batch_size=None if keeps_configured else optional('base_batch_size', _base),
             rules=parse_rules(typed.get('rules')),
+            keeps_configured=keeps_configured,
         )
         smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
         if options.max_batch_size is not None and options.max_batch_size < smallest:
@@ -76,6 +85,16 @@ def whole_number(value: Any, name: str) -> int:
     number = _number(value)
     if not (number >= 1 and number.is_integer()):
         raise AdaptError(f'{name}={value!r} must be a whole number of at least 1, or None.')
+    return int(number)
+
+
+def _base(value: Any, name: str) -> int:
+    number = _number(value)
+    if not (1 <= number <= LARGEST_BATCH and number.is_integer()):
+        raise AdaptError(
+            f'{name}={value!r} must be a whole number of at least 1 and at most {LARGEST_BATCH:,}, '
+            f'{CONFIGURED!r} or None. It counts the samples in one update.'
+        )
     return int(number)
 
 

@@ -18,13 +18,15 @@ def add_batch_size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--auto-adapt-batch-size',
         type=str.capitalize,
-        choices=['None', 'Safe', 'Full', 'Auto', 'Exact'],
+        choices=['None', 'Safe', 'Full', 'Auto', 'Exact', 'Finetune'],
         help="add AutoBatchSizeHook or set its mode: Auto and Exact keep the recipe's global "
-        'batch, Safe only shrinks the batch, Full also grows it, None turns the hook off '
-        '(default: as the config says)',
+        "batch, Finetune fits the recipe to your data and the run's length, Safe only shrinks the "
+        'batch, Full also grows it, None turns the hook off (default: as the config says)',
     )
     parser.add_argument(
-        '--base-batch-size', metavar='N', help='the global batch that the recipe was tuned for'
+        '--base-batch-size',
+        metavar='{N,configured}',
+        help="the global batch that the recipe was tuned for, or 'configured' for the config's",
     )
     parser.add_argument(
         '--memory-limit', metavar='SIZE', help='the memory of each rank, such as 8GiB'

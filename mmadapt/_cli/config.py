@@ -24,6 +24,7 @@ from mmadapt._cli.options import OptionsAction
 from mmadapt._cli.paths import locate_config, toolbox_folder
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
+from mmadapt._engine.config import overridden_keys
 from mmadapt._engine.patch import Patch
 
 _NEEDED_KEYS = {
@@ -126,6 +127,7 @@ def _override(cfg: Config, key: str, value: Any) -> None:
         raise AdaptError(f'--cfg-options sets {key}, but the config has no {section}.{hint}')
     try:
         cfg.merge_from_dict({key: value})
+        overridden_keys(cfg).append(key)
     except (AttributeError, KeyError, TypeError) as error:
         raise AdaptError(f'--cfg-options cannot set {key}: {error.args[0]}') from error
 

@@ -23,8 +23,8 @@ from mmadapt._cli.batch_size import (
 )
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.origin import RecipeBatch
 from mmadapt._core.recipe import with_batch_size
+from mmadapt._core.recipe_batch import RecipeBatch
 from mmadapt._engine.config import buildable_recipe
 from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.loader import rebuild_loader, stop_train_workers

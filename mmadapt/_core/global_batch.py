@@ -1,16 +1,22 @@
-"""When ``auto`` has to leave a recipe's global batch, and what it trains at instead."""
+"""When a run leaves its recipe's global batch, and what it trains at instead.
+
+The choice never depends on the run's length, so more epochs always make more updates.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from mmadapt._core.origin import RecipeBatch
-from mmadapt._core.recipe import scheduler_specs, type_name
+from mmadapt._core.origin import Origin
+from mmadapt._core.recipe_batch import CONFIGURED, RecipeBatch, find_recipe_batch
 
 FEWEST_UPDATES = 100
+# With these in each epoch, a short fine-tuning of 12 epochs comes to about FEWEST_UPDATES.
+_FEWEST_IN_AN_EPOCH = 8
+# With these in each epoch, a data set is as large as those that the recipes were made for.
+_PLENTY_IN_AN_EPOCH = 256
 # BatchNorm gets noisy below this, unless the recipe was made for less.
 _SMALLEST_BATCH = 16
 
@@ -20,7 +26,8 @@ class Target:
     """The batch that a run trains at: so many of its devices' batches in each iteration.
 
     Attributes:
-        reason: ``'recipe'`` if it is the recipe's, else ``'updates'`` or ``'ranks'``.
+        reason: ``'recipe'`` if it is the recipe's, else ``'updates'``, ``'ranks'``, ``'pieces'``
+            or ``'configured'``.
         explanation: Why it is not the recipe's.
     """
 
@@ -34,69 +41,70 @@ class Target:
         return self.devices * self.batch_size
 
 
-def choose_target(
-    batch: RecipeBatch, config: Mapping[str, Any], samples: int | None, world_size: int
-) -> Target:
+def choose_target(batch: RecipeBatch, samples: int | None, world_size: int) -> Target:
     """Keep the recipe's batch if the run can use it.
 
     Args:
         batch: What the recipe was tuned for.
-        config: The recipe.
         samples: The samples in an epoch; ``None`` if the run's length does not depend on them.
         world_size: The ranks that must share each batch.
     """
-    total = batch.global_batch_size
+
+    def is_small_enough(total: int) -> bool:
+        return math.ceil((samples or 0) / total) >= _FEWEST_IN_AN_EPOCH * batch.accumulation
+
     # With no clue, the batch is the user's own choice.
-    if batch.source and samples and (problem := _too_few_updates(total, batch, config, samples)):
-        floor = min(batch.batch_size, _SMALLEST_BATCH)
-        smaller = [t for t in _smaller_targets(batch, world_size) if t.batch_size >= floor]
-        enough = (
-            each
-            for each in smaller
-            if not _too_few_updates(each.global_batch_size, batch, config, samples)
-        )
-        if smaller:
-            target = next(enough, smaller[-1])
-            return Target(target.devices, target.batch_size, 'updates', problem)
-    if total % world_size:
+    may_shrink = batch.source and samples
+    return (may_shrink and _shrunk(batch, samples, world_size, is_small_enough)) or _kept(
+        batch, world_size
+    )
+
+
+def fine_tuning_target(
+    batch: RecipeBatch, origin: Origin, samples: int | None, world_size: int
+) -> tuple[RecipeBatch, Target]:
+    """The user's own batch, or one that suits the data set; and the batch that the LR is for."""
+    if origin.own_batch or not (batch.source or origin.recipe):
+        own = find_recipe_batch(origin, world_size, CONFIGURED)
+        if own.global_batch_size * own.accumulation == batch.global_batch_size * batch.accumulation:
+            return replace(own, source=batch.source, note=batch.note), _kept(own, world_size)
+        # Counted in the iterations of this run, whose accumulation stays as it is written.
+        total = batch.global_batch_size * batch.accumulation / own.accumulation
+        if own.accumulation != batch.accumulation:
+            batch = replace(batch, accumulation=own.accumulation, uneven=total)
+        return batch, Target(own.devices, own.batch_size, 'configured', 'you have set the batch')
+    largest = max(math.sqrt(samples or 0), (samples or 0) / _PLENTY_IN_AN_EPOCH)
+
+    def is_small_enough(total: int) -> bool:
+        return total * batch.accumulation <= largest
+
+    target = samples and _shrunk(batch, samples, world_size, is_small_enough)
+    if target and not batch.source:  # The LR is the user's own, and stays.
+        batch = replace(batch, devices=target.devices, batch_size=target.batch_size)
+    return batch, target or _kept(batch, world_size)
+
+
+def _kept(batch: RecipeBatch, world_size: int) -> Target:
+    if batch.devices * batch.batch_size % world_size:
         devices = max(round(batch.devices / world_size), 1) * world_size
         return Target(devices, batch.batch_size, 'ranks', f'{world_size} ranks cannot share it')
+    if batch.uneven:
+        why = f'no equal batches of about {batch.batch_size} add up to that'
+        return Target(batch.devices, batch.batch_size, 'pieces', why)
     return Target(batch.devices, batch.batch_size)
 
 
-def _smaller_targets(batch: RecipeBatch, world_size: int) -> list[Target]:
+def _shrunk(
+    batch: RecipeBatch, samples: int | None, world_size: int, is_small_enough: Callable[[int], bool]
+) -> Target | None:
     """Ever fewer of the recipe's devices, and then ever smaller batches on each rank."""
-    targets, turns, size = [], max(batch.devices // world_size, 1), batch.batch_size
-    while size:
-        if turns * world_size * size < batch.global_batch_size:
-            targets.append(Target(turns * world_size, size))
+    total, found = batch.global_batch_size, None
+    turns, size = max(batch.devices // world_size, 1), batch.batch_size
+    while size >= min(batch.batch_size, _SMALLEST_BATCH) and not is_small_enough(total):
+        if turns * world_size * size < total:
+            found = Target(
+                turns * world_size, size, 'updates', f'the data set has {samples} samples'
+            )
+            total = found.global_batch_size
         turns, size = (turns // 2, size) if turns > 1 else (1, size // 2)
-    return targets
-
-
-def _too_few_updates(
-    total: int, batch: RecipeBatch, config: Mapping[str, Any], samples: int
-) -> str:
-    if total > samples:
-        return f'the data set has only {samples} samples'
-    iterations = config['train_cfg']['max_epochs'] * math.ceil(samples / total)
-    if (updates := iterations // batch.accumulation) < FEWEST_UPDATES:
-        return f'the run would make only {updates:.0f} updates'
-    if (warmup := warmup_iterations(config)) > iterations / 2:
-        return f'the warmup would take {warmup} iterations of a run of {iterations:.0f}'
-    return ''
-
-
-def warmup_iterations(config: Mapping[str, Any]) -> int:
-    """The length of a warmup that is written in iterations, and so ignores the data's size."""
-    lengths = [0]
-    for _, spec in scheduler_specs(config):
-        name = type_name(spec)
-        if spec.get('by_epoch', True) or spec.get('begin', 0):
-            continue
-        if name.startswith('Warmup'):
-            lengths.append(spec.get('warmup') or 0)
-        elif name.startswith(('Linear', 'Constant', 'QuadraticWarmup')):
-            rises = spec.get('start_factor', 0) < spec.get('end_factor', 1)
-            lengths.append(spec.get('end', 0) if rises else 0)
-    return int(max(lengths))
+    return found

@@ -1,254 +1,291 @@
-"""Finding the batch that a recipe was tuned for, from the files that its config inherits.
+"""Telling what in a config is its recipe's, what is its user's, and which batch its LR belongs to.
 
-There are two kinds of clue: ``auto_scale_lr.base_batch_size``, and ``NxbM`` in a file's name. The
-one nearest to the config wins, because a shared schedule file's value goes stale in its children.
-A clue is void once a user's file, or an option on the command line, sets another LR.
+An :class:`Origin` is carried from the recipe through each file that inherits it, and last through
+the options. A flattened copy is the recipe that it is recognised as, with one such layer on top.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
+from mmadapt._core import settings as read
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.recipe import loader_batch_size, nested_dicts
+from mmadapt._core.index import Published, RecipeIndex, file_name_of
+from mmadapt._core.settings import BASE, BATCH_SIZES, ENABLED, Settings
 
+# The key under which the config in a work folder keeps its origin.
+ORIGIN_KEY = 'mmadapt_origin'
+_VERSION = 1
 _NAME = re.compile(r'(?<![a-z0-9])([1-9]\d*)xb([1-9]\d*)(?!\d)', re.IGNORECASE)
-DECLARED = 'auto_scale_lr.base_batch_size'
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What decides the batch and its LR, as it stands after one file of a config."""
-
-    lrs: tuple[Any, ...]
-    batch_size: int | None
-    accumulation: int
-    base_batch_size: int | None
-    scales_lr: bool
-    max_iters: int | None
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Settings:
-        wrapper, loader, rule, loop = (
-            value if isinstance(value := config.get(key), Mapping) else {}
-            for key in ('optim_wrapper', 'train_dataloader', 'auto_scale_lr', 'train_cfg')
-        )
-        specs = [spec for _, spec in nested_dicts(wrapper)]
-        return cls(
-            lrs=tuple(_as_number(spec['lr']) for spec in specs if 'lr' in spec),
-            batch_size=_whole(loader_batch_size(loader)) if loader else None,
-            accumulation=max(spec.get('accumulative_counts', 1) for spec in specs),
-            base_batch_size=_whole(rule.get('base_batch_size')),
-            scales_lr=bool(rule.get('enable')),
-            max_iters=loop.get('max_iters'),
-        )
-
-
-def _as_number(lr: Any) -> Any:
-    """PyYAML reads ``1e-2`` as text, and the command line as a number."""
-    with suppress(TypeError, ValueError):
-        return float(lr)
-    return lr
-
-
-def _whole(value: Any) -> int | None:
-    return int(value) if isinstance(value, (int, float)) and value >= 1 and value % 1 == 0 else None
-
-
-@dataclass(frozen=True)
-class ConfigFile:
-    """One file of a config.
+class Layer:
+    """A config as it stands after one of its files, or after the options if ``path`` is empty.
 
     Attributes:
-        declares_base: Whether the file itself writes ``base_batch_size``.
-        published: Whether a toolbox's authors wrote it. They retune the LR for each model, and
-            leave the clue that they inherit, since their hardware is the same.
+        assigned: The settings that it writes, even if with the values that it inherits.
+        is_published: Whether it lies where a toolbox keeps its recipes.
+        record: What it holds under ``ORIGIN_KEY``.
     """
 
     path: str
     settings: Settings
-    bases: tuple[ConfigFile, ...] = ()
-    declares_base: bool = False
-    published: bool = False
+    assigned: Set[str] = frozenset()
+    is_published: bool = False
+    record: str | None = None
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path) or 'an option or a script'
 
 
-@dataclass(frozen=True)
-class RecipeBatch:
-    """What a recipe was tuned for.
+class Claim(NamedTuple):
+    """That the LR belongs to so many samples in one iteration, or with 0 to the configured batch.
 
     Attributes:
-        devices: The number of ranks.
-        batch_size: The samples of each, in one iteration.
-        accumulation: The iterations in one update.
-        source: Where this was found; empty if the configured batch stands in for want of a clue.
-        note: A clue that disagrees or is void, in words.
+        batch_size: Those on each device; 0 for as many as the recipe's loader has.
+        is_users: Whether the user declared it, so that accumulation is there to reach it.
     """
 
-    devices: int
-    batch_size: int
-    accumulation: int = 1
+    total: int = 0
+    batch_size: int = 0
     source: str = ''
-    note: str = ''
-
-    @property
-    def global_batch_size(self) -> int:
-        """The samples of one iteration."""
-        return self.devices * self.batch_size
-
-    def __str__(self) -> str:
-        size = f'{self.devices} x {self.batch_size} = {self.global_batch_size}'
-        return f'{size}, accumulated {self.accumulation} times' if self.accumulation > 1 else size
+    is_users: bool = False
 
 
 @dataclass(frozen=True)
-class _Clue:
-    total: int
-    batch_size: int | None  # None unless it is a name
-    chain: tuple[ConfigFile, ...]  # from the config itself down to the file with the clue
+class Origin:
+    """What is known of a config's settings.
+
+    Attributes:
+        recipe: The name of the published recipe behind it, if there is one.
+        tuned: The recipe's ``batch_size``, ``accumulation`` and ``length``.
+        claim: The batch that the LR belongs to.
+        rivals: Other claims that the evidence supports as well.
+        note: A clue that was set aside, in words.
+        named: The last ``NxbM`` in a file's name.
+        values: The tracked settings as they stand.
+        written: Those that are not the recipe's, each with the run length that it was written for.
+        own_lr: Whether the user has set the LR.
+        own: Those of ``written`` that the config's own file and the options have set.
+    """
+
+    recipe: str = ''
+    tuned: Mapping[str, Any] = field(default_factory=dict)
+    claim: Claim = Claim()  # noqa: RUF009
+    rivals: Sequence[Claim] = ()
+    note: str = ''
+    named: str = ''
+    values: Settings = field(default_factory=dict)
+    written: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    own_lr: bool = False
+    own: Sequence[str] = ()
 
     @property
-    def source(self) -> str:
-        name = os.path.basename(self.chain[-1].path)
-        if self.batch_size:
-            return f'the name {name}'
-        return f'{DECLARED} in {name}' if name else DECLARED
+    def own_batch(self) -> bool:
+        return any(name in BATCH_SIZES or 'accumulative_counts' in name for name in self.written)
 
-    @property
-    def tuned(self) -> Settings:
-        """The settings of the recipe that the clue belongs to, before any user's changes."""
-        published = [file for file in self.chain if file.published]
-        # A schedule file has no loader, and the file that joins it to one completes the recipe.
-        candidates = [*published[:1], *reversed(self.chain)]
-        whole = (each.settings for each in candidates)
-        return next((s for s in whole if s.lrs and s.batch_size), self.chain[0].settings)
+    def length_behind(self, name: str) -> Sequence[Any]:
+        """The run length that an inherited setting was meant for. Empty if it is the user's own."""
+        owner = f'{name.rpartition(".")[0]}.type'
+        # A default belongs to whoever chose the class.
+        key = name if name in self.values else owner
+        if key in self.own or self.written.get(key) == read.length_of(self.values):
+            return ()
+        return self.written.get(key, self.tuned.get('length', ()))
 
-    def voided_by(self) -> ConfigFile | None:
-        published = [at for at, file in enumerate(self.chain) if file.published]
-        users = self.chain[: min(published, default=len(self.chain)) + 1]
-        files = [file for file in users if file.settings.lrs]
-        pairs = zip(files[::-1], files[-2::-1])
-        return next((new for old, new in pairs if new.settings.lrs != old.settings.lrs), None)
+    def to_record(self) -> str:
+        """One line of JSON, which no child config can edit by half."""
+        return json.dumps({'version': _VERSION, **asdict(self)}, separators=(',', ':'))
+
+    @classmethod
+    def from_record(cls, text: str) -> Origin:
+        try:
+            record = dict(json.loads(text))
+        except (TypeError, ValueError) as error:
+            raise AdaptError(f'{ORIGIN_KEY} in the config is damaged. Delete that key.') from error
+        if record.get('version') != _VERSION:
+            raise AdaptError(
+                f'{ORIGIN_KEY} in the config has version {record.get("version")!r}, and this '
+                f'mmadapt reads version {_VERSION}. Upgrade mmadapt, or delete that key.'
+            )
+        origin = cls(**{name: value for name, value in record.items() if name != 'version'})
+        rivals = [Claim(*each) for each in origin.rivals]
+        return replace(origin, claim=Claim(*origin.claim), rivals=rivals)
 
 
-def find_recipe_batch(
-    config: Mapping[str, Any],
-    file: ConfigFile | None,
-    world_size: int,
-    base_batch_size: int | None = None,
-) -> RecipeBatch:
-    """Settle what a config was tuned for.
+def find_origin(
+    layers: Sequence[Layer], index: RecipeIndex, parameters: Sequence[str] = ()
+) -> Origin:
+    """Follow a config from its first file to its options.
 
     Args:
-        config: The config as the run has it, with the command line's options applied.
-        file: The file that it was loaded from, if any.
-        world_size: The run's ranks, which stand in when there is no clue.
-        base_batch_size: The samples in one update, as the user says. It wins over any clue.
+        layers: The files through which it inherits its optimizer, and last the options.
+        index: The published recipes.
+        parameters: The names of the model's trained parameters.
     """
-    now = Settings.of(config)
-    declares = now.base_batch_size != (file and file.settings.base_batch_size)
-    clues = list(_clues((ConfigFile('', now, (file,) if file else (), declares),)))
-    holding = [clue for clue in clues if clue.voided_by() is None]
-    # A user's file that is named for their hardware, and keeps the recipe's LR, is no new recipe.
-    while holding and _only_renames(holding[0], holding[1:]):
-        del holding[0]
-    found = _from_clue(holding[0], holding[1:]) if holding else None
-
-    if base_batch_size is not None:
-        return _from_option(base_batch_size, found, now, holding)
-    if found is not None:
-        return _on_users_clock(found, holding[0].tuned, now)
-    note = ''
-    if clues and (retuned := clues[0].voided_by()):
-        place = os.path.basename(retuned.path) or 'an option or a script'
-        note = f'{clues[0].source} says {clues[0].total}, but {place} sets another LR'
-    return RecipeBatch(world_size, now.batch_size or 1, now.accumulation, note=note)
+    origin, record = Origin(), None
+    for layer in layers:
+        if layer.path:  # What earlier files wrote is inherited from here on.
+            origin = replace(origin, own=())
+        if layer.record and layer.record != record:
+            record, copy = layer.record, replace(layer, assigned=frozenset())
+            origin = _after(Origin.from_record(layer.record), copy, parameters)
+        elif recipes := _recipes_in(layer, origin, index):
+            origin = _copy_of(recipes, layer, index, parameters, is_flat=not origin.values)
+        elif layer.is_published:
+            origin = _as_recipe(_after_published(origin, layer), layer)
+        elif origin.tuned.get('batch_size') and origin.tuned.get('length'):
+            origin = _after(origin, layer, parameters)
+        else:
+            origin = _as_recipe(_after(origin, layer, parameters, is_root=True), layer)
+    return origin
 
 
-def find_script_batch(
-    config: Mapping[str, Any], world_size: int, base_batch_size: int | None
-) -> RecipeBatch:
-    """The same for a script. Its accumulation stays, since its schedule is built for it."""
-    now = Settings.of(config)
-    found = RecipeBatch(world_size, now.batch_size or 1, now.accumulation)
-    if base_batch_size is not None:
-        return _from_option(base_batch_size, found, now, ())
-    if now.base_batch_size is not None:
-        return replace(_from_option(now.base_batch_size, found, now, ()), source=DECLARED)
-    return found
+def _recipes_in(layer: Layer, origin: Origin, index: RecipeIndex) -> list[Published]:
+    """The published recipes that a file is, or is a copy of."""
+    if not read.is_complete(layer.settings):
+        return []
+    if layer.is_published and (recipe := index.at_path(layer.path)):
+        return [recipe]
+    if layer.is_published and (origin.claim.total or _named(layer) or BASE in layer.settings):
+        return []
+    if not read.is_complete(origin.values):
+        return index.recognise(layer.settings, layer.name)
+    if not (layer.path and origin.recipe) or origin.written:
+        return []
+    # It may be a copy of a recipe that inherits from this one.
+    found = index.recognise(layer.settings, layer.name)
+    is_nearer = origin.recipe not in [each.name for each in found]
+    return [each for each in found if is_nearer and each.parent == origin.recipe]
 
 
-def _clues(top: tuple[ConfigFile, ...]) -> Iterator[_Clue]:
-    """Nearest first. Within one file, the more credible one first."""
-    chains = [top]
-    for chain in chains:
-        file = chain[-1]
-        chains += [(*chain, base) for base in file.bases]
-        named = declared = None
-        if match := _NAME.search(os.path.basename(file.path)):
-            named = _Clue(int(match[1]) * int(match[2]), int(match[2]), chain)
-        if file.declares_base and file.settings.base_batch_size:
-            declared = _Clue(file.settings.base_batch_size, None, chain)
-        # An enabled value defines the LR. A name that the loader contradicts may be a misprint.
-        doubted = named and declared and named.total != declared.total
-        doubted = doubted and (file.settings.scales_lr or not _loader_agrees(named))
-        yield from filter(None, (declared, named) if doubted else (named, declared))
+def _copy_of(
+    recipes: Sequence[Published],
+    layer: Layer,
+    index: RecipeIndex,
+    parameters: Sequence[str],
+    is_flat: bool,
+) -> Origin:
+    origins = []
+    for recipe in recipes:
+        original = Layer(recipe.file_name, index.settings(recipe))
+        total = recipe.devices * recipe.batch_size
+        claim = Claim(total, recipe.batch_size, f'the recipe {recipe.name}') if total else Claim()
+        clues = (_named(original), _declared(replace(original, path='')))
+        others = (f'{c.source} says {c.total}' for c in clues if c and c.total != total)
+        origin = _as_recipe(Origin(recipe.name, claim=claim, note=next(others, '')), original)
+        # What the original assigns as well says nothing of the user.
+        assigned = {n for n in layer.assigned if n.partition('.')[0] not in recipe.assigns}
+        copy = replace(layer, assigned=frozenset() if is_flat or layer.is_published else assigned)
+        origins.append(_after(replace(origin, named=_name_in(original)), copy, parameters))
+    size = read.batch_size_of(layer.settings)
+    first = min(origins, key=lambda each: each.claim.batch_size != size)
+    return replace(first, rivals=[*first.rivals, *(o.claim for o in origins if o is not first)])
 
 
-def _loader_agrees(named: _Clue | None) -> bool:
-    return named is not None and named.batch_size == named.tuned.batch_size
+def _as_recipe(origin: Origin, layer: Layer) -> Origin:
+    """With all of the layer's settings as those that were tuned together."""
+    settings = layer.settings
+    tuned = dict(
+        batch_size=read.batch_size_of(settings),
+        accumulation=read.accumulation_of(settings),
+        length=read.length_of(settings),
+    )
+    values = read.tracked(settings)
+    return replace(origin, tuned=tuned, values=values, written={}, own=(), own_lr=False)
 
 
-def _only_renames(clue: _Clue, further: Sequence[_Clue]) -> bool:
-    if not clue.batch_size or any(file.published for file in clue.chain):
-        return False
-    return any(
-        len(other.chain) > len(clue.chain)
-        and (other.batch_size or any(file.published for file in other.chain))
-        for other in further
+def _name_in(layer: Layer) -> str:
+    match = _NAME.search(layer.name)
+    return match[0].lower() if match else ''
+
+
+def _named(layer: Layer) -> Claim | None:
+    if not (match := _NAME.search(layer.name)):
+        return None
+    return Claim(int(match[1]) * int(match[2]), int(match[2]), f'the name {layer.name}')
+
+
+def _declared(layer: Layer) -> Claim | None:
+    if not (total := read.whole(layer.settings.get(BASE))):
+        return None
+    source = f'{BASE} in {layer.name}' if layer.path else BASE
+    return Claim(total, 0, source, is_users=not layer.is_published)
+
+
+def _either(named: Claim | None, declared: Claim | None, layer: Layer) -> tuple[Claim | None, str]:
+    """The more credible of one file's two clues, and the other in words if it disagrees."""
+    if not (named and declared and named.total != declared.total):
+        return named or declared, ''
+    if layer.settings.get(ENABLED) or named.batch_size != read.batch_size_of(layer.settings):
+        named, declared = declared, named
+    return named, f'{declared.source} says {declared.total}'
+
+
+def _after_published(origin: Origin, layer: Layer) -> Origin:
+    """A toolbox's authors retune the LR for each model, and keep their devices."""
+    declared = _declared(layer) if BASE in layer.assigned else None
+    claim, note = _either(_named(layer), declared, layer)
+    if claim is None and layer.settings.get(BASE) != origin.values.get(BASE):
+        claim = _declared(layer)
+    claim, named = claim or origin.claim, _name_in(layer) or origin.named
+    return Origin(
+        layer.name if read.is_complete(layer.settings) else '', {}, claim, (), note, named
     )
 
 
-def _from_clue(clue: _Clue, further: Sequence[_Clue]) -> RecipeBatch:
-    tuned, total = clue.tuned, clue.total
-    size = clue.batch_size or tuned.batch_size or 1
-    published = any(file.published for file in clue.chain)
-    # Beside a user's own base_batch_size, accumulation is there to reach it.
-    accumulation = tuned.accumulation if published or clue.batch_size else 1
-    other_kind = [other for other in further if bool(other.batch_size) != bool(clue.batch_size)]
-    note = ''
-    if other_kind and other_kind[0].total != total:
-        note = f'{other_kind[0].source} says {other_kind[0].total}'
-    size = _largest_divisor(total, size)
-    return RecipeBatch(total // size, size, accumulation, clue.source, note)
+def _after(
+    origin: Origin, layer: Layer, parameters: Sequence[str], is_root: bool = False
+) -> Origin:
+    """With a user's layer on top. One that ``is_root`` has no whole recipe under it."""
+    now, before = read.tracked(layer.settings), origin.values
+    changed = [n for n, value in now.items() if n in layer.assigned or before.get(n, ()) != value]
+    length = read.length_of(now)
+    written = {n: at for n, at in origin.written.items() if n in now}
+    after = replace(
+        origin,
+        values=now,
+        written={**written, **dict.fromkeys(changed, length)},
+        own=sorted({*origin.own, *changed}),
+        named=_name_in(layer) or origin.named,
+    )
+    lrs, old_lrs = read.lrs_of(now), read.lrs_of(before)
+    sets_lr = (
+        sorted(map(str, lrs.values())) != sorted(map(str, old_lrs.values()))
+        or any(name in layer.assigned for name in lrs)
+        or read.multiplies_every_lr([name for name in changed if now[name] != 1], parameters)
+    )
+    if sets_lr:
+        old = origin.claim
+        note = f'{old.source} says {old.total}, but {layer.name} sets the LR' if old.total else ''
+        after = replace(after, claim=Claim(), rivals=(), note=note, own_lr=True)
+
+    named, is_doubtful = _named(layer), False
+    if named and not _is_evidence(layer, origin, sets_lr):
+        named = None
+    elif named and named.batch_size != read.batch_size_of(now) and after.own_batch:
+        # In a file that has it all, the LR may or may not have been edited with the batch.
+        named, is_doubtful = (named, True) if is_root and not before else (None, False)
+    elif named:
+        is_doubtful = after.named == origin.named and not is_root
+    declared = _declared(layer) if BASE in changed else None
+    if named and is_doubtful and (not declared or (declared.total == named.total and is_root)):
+        return replace(after, claim=Claim(), rivals=[named])
+    claim, note = _either(None if is_doubtful else named, declared, layer)
+    return replace(after, claim=claim, rivals=(), note=note) if claim else after
 
 
-def _from_option(
-    total: int, found: RecipeBatch | None, now: Settings, holding: Sequence[_Clue]
-) -> RecipeBatch:
-    accumulation = found.accumulation if found else 1
-    if total % accumulation:
-        raise AdaptError(
-            f'base_batch_size={total} counts the samples of one update, so it must be a multiple '
-            f"of the recipe's accumulative_counts={accumulation}."
-        )
-    size = _largest_divisor(total // accumulation, found.batch_size if found else now.batch_size)
-    batch = RecipeBatch(total // accumulation // size, size, accumulation, 'base_batch_size')
-    return _on_users_clock(batch, holding[0].tuned, now) if holding else batch
-
-
-def _on_users_clock(batch: RecipeBatch, tuned: Settings, now: Settings) -> RecipeBatch:
-    """Keep accumulation that a user added, if they also stretched the run to make up for it."""
-    added, rest = divmod(now.accumulation, batch.accumulation)
-    stretched = tuned.max_iters and now.max_iters == tuned.max_iters * added
-    if added > 1 and not rest and stretched and batch.devices % added == 0:
-        return replace(batch, devices=batch.devices // added, accumulation=now.accumulation)
-    return batch
-
-
-def _largest_divisor(total: int, at_most: int | None) -> int:
-    return next(size for size in range(min(at_most or 1, total), 0, -1) if total % size == 0)
+def _is_evidence(layer: Layer, origin: Origin, sets_lr: bool) -> bool:
+    """Whether a file's name speaks of its LR, and not of its user's hardware or of its original."""
+    if sets_lr:
+        return layer.name != file_name_of(origin.recipe)
+    claim = origin.claim
+    is_open = not claim.total or (claim.is_users and not origin.recipe)
+    return is_open and _name_in(layer) != origin.named

@@ -54,6 +54,22 @@ class Change:
         return '.'.join(map(str, self.path))
 
 
+@dataclass(frozen=True)
+class Fitted(Change):
+    """A setting that follows the length of the run.
+
+    Attributes:
+        units: What the old and the new value count.
+        attribute: Where a built object keeps it.
+        follow: Gives that attribute's new value from its old one.
+    """
+
+    reason: str
+    units: tuple[str, str] = ('', '')
+    attribute: str = ''
+    follow: Callable[[Any], Any] | None = None
+
+
 @dataclass
 class Rescaled:
     """A rescaled config, what changed in it, and the scaler to apply to objects already built.
@@ -63,6 +79,7 @@ class Rescaled:
         arguments: For each ``'Class.name'`` that changed in a spec, the values that it had.
         classes: The names of the classes in the config, with their bases.
         gaps: By class name, words for what may have settings that no rule covers.
+        fitted: Those of the changes that ``mode='finetune'`` has made for the run's length.
     """
 
     config: dict[str, Any]
@@ -73,6 +90,7 @@ class Rescaled:
     arguments: dict[str, list[Any]] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     gaps: dict[str, str] = field(default_factory=dict)
+    fitted: list[Fitted] = field(default_factory=list)
 
     def set(self, path: Path, new: Any, default: Any = None) -> None:
         parent = lookup(self.config, path[:-1])

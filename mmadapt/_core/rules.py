@@ -1,4 +1,7 @@
-"""How each setting of a recipe follows the batch size. A new scheduler or hook is one new row."""
+"""How each setting of a recipe follows the batch size and the length of the run.
+
+A new scheduler or hook is one new row.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +29,18 @@ class Kind(Enum):
     PER_BATCH = auto()  # a count within one forward pass: follows its samples, and not k
     LOADER_BATCH = auto()  # the loader's size, from which a class works out the global batch
     UNCHANGED = auto()
+    # These stay when the batch changes, and follow only the length of the run.
+    EPOCHS = auto()  # an epoch within the run, or a number of them at one of its ends
+    ALL_EPOCHS = auto()  # the length of the run, written a second time
+    BY_EPOCH = auto()  # what to do in each of some epochs
 
+
+IN_EPOCHS = (Kind.EPOCHS, Kind.ALL_EPOCHS, Kind.BY_EPOCH)
 
 # What batch_size_rules and rules= may say of a setting.
 WORDS: Mapping[str, Kind] = {
     'iterations': Kind.COUNT,
+    'epochs': Kind.EPOCHS,
     'lr': Kind.LR,
     'ema_momentum': Kind.EMA_MOMENTUM,
     'decay': Kind.DECAY,
@@ -88,6 +98,7 @@ class Row:
 
 
 _LR, _COUNT, _SPAN = Field(Kind.LR), Field(Kind.COUNT), Field(Kind.SPAN)
+_EPOCHS = Field(Kind.EPOCHS)
 _WARMUP = Field(Kind.WARMUP, default=5)
 
 # By class name, less one of SCHEDULER_SUFFIXES. begin and end are rescaled for every scheduler.
@@ -132,17 +143,15 @@ LOOP_ARGUMENTS = frozenset(
     )
 )
 
-# They count epochs or samples, or only observe the run.
+# They count samples, or only observe the run.
 _HOOKS_WITHOUT_SETTINGS = """
     AutoBatchSizeHook BadCaseAnalysisHook CheckInvalidLossHook ClassNumCheckHook
     DetVisualizationHook DistSamplerSeedHook EarlyStoppingHook EmptyCacheHook FrameCacheHook
     GroundingVisualizationHook IterTimerHook LoggerHook MemoryProfilerHook NaiveVisualizationHook
-    NPUProfilerHook NumClassCheckHook OOMRecoveryHook ParamSchedulerHook PipelineSwitchHook
-    PoseVisualizationHook PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook
-    RTMOModeSwitchHook RuntimeInfoHook SegVisualizationHook SetAdaptiveMarginsHook SetEpochInfoHook
-    StepPlanHook SwitchRecipeHook SwitchToDeployHook SyncBuffersHook SyncNormHook
-    TrackVisualizationHook TrainAugmentDetVisualizationHook VisualizationHook WarmupParamHook
-    YOLOXModeSwitchHook YOLOXPoseModeSwitchHook
+    NPUProfilerHook NumClassCheckHook OOMRecoveryHook ParamSchedulerHook PoseVisualizationHook
+    PrepareProtoBeforeValLoopHook PrepareTTAHook ProfilerHook RuntimeInfoHook SegVisualizationHook
+    SetAdaptiveMarginsHook SetEpochInfoHook StepPlanHook SwitchToDeployHook SyncBuffersHook
+    SyncNormHook TrackVisualizationHook TrainAugmentDetVisualizationHook VisualizationHook
 """
 HOOKS: Mapping[str, Row] = {
     **dict.fromkeys(_HOOKS_WITHOUT_SETTINGS.split(), Row()),
@@ -156,6 +165,7 @@ HOOKS: Mapping[str, Row] = {
     'EMAHook': Row(
         {
             'begin_iter': _COUNT,
+            'begin_epoch': _EPOCHS,
             'momentum': Field(Kind.EMA_MOMENTUM, default=0.0002, attribute='ema_model.momentum'),
             'end_momentum': Field(Kind.EMA_MOMENTUM, attribute='ema_model.end_momentum'),
             'gamma': Field(Kind.COUNT, attribute='ema_model.gamma'),
@@ -163,13 +173,31 @@ HOOKS: Mapping[str, Row] = {
     ),
     'FastStopTrainingHook': Row({'stop_iter_or_epoch': Field(Kind.UNCHANGED)}),
     'MeanTeacherHook': Row({'momentum': Field(Kind.EMA_MOMENTUM, default=0.001)}),
-    'PPYOLOEParamSchedulerHook': Row({'warmup_min_iter': Field(Kind.COUNT, 1000)}),
-    'PreciseBNHook': Row({'interval': Field(Kind.INTERVAL, default=1)}, iteration_loop_only=True),
-    'SimSiamHook': Row({'lr': _LR}),
-    'SwAVHook': Row({'frozen_layers_cfg': Field(Kind.COUNT)}),
-    'YOLOv5ParamSchedulerHook': Row(
-        {'warmup_mim_iter': Field(Kind.COUNT, 1000), 'warmup_bias_lr': Field(Kind.LR, 0.1)}
+    'PipelineSwitchHook': Row({'switch_epoch': _EPOCHS}),
+    'PPYOLOEParamSchedulerHook': Row(
+        {
+            'warmup_min_iter': Field(Kind.COUNT, 1000),
+            'warmup_epochs': Field(Kind.EPOCHS, 5),
+            'total_epochs': Field(Kind.ALL_EPOCHS, 360),
+        }
     ),
+    'PreciseBNHook': Row({'interval': Field(Kind.INTERVAL, default=1)}, iteration_loop_only=True),
+    'RTMOModeSwitchHook': Row({'epoch_attributes': Field(Kind.BY_EPOCH)}),
+    'SimSiamHook': Row({'lr': _LR}),
+    'StopDistillHook': Row({'stop_epoch': _EPOCHS}),
+    'SwAVHook': Row({'frozen_layers_cfg': _COUNT, 'epoch_queue_starts': Field(Kind.EPOCHS, 15)}),
+    'SwitchRecipeHook': Row({'schedule': Field(Kind.BY_EPOCH)}),
+    'WarmupParamHook': Row({'warmup_epochs': _EPOCHS}),
+    'YOLOv5ParamSchedulerHook': Row(
+        {
+            'warmup_mim_iter': Field(Kind.COUNT, 1000),
+            'warmup_bias_lr': Field(Kind.LR, 0.1),
+            'warmup_epochs': Field(Kind.EPOCHS, 3),
+            'max_epochs': Field(Kind.ALL_EPOCHS, 300),
+        }
+    ),
+    'YOLOXModeSwitchHook': Row({'num_last_epochs': Field(Kind.EPOCHS, 15)}),
+    'YOLOXPoseModeSwitchHook': Row({'num_last_epochs': Field(Kind.EPOCHS, 20)}),
 }
 # EMAHook hands its other arguments to the class that ema_type names, whose defaults differ.
 EMA_DEFAULTS: Mapping[str, Mapping[str, object]] = {
@@ -201,7 +229,10 @@ _DYNAMIC_RCNN = Row(
     }
 )
 # Dicts in a model's config that have no type, by their key.
-MODEL_SECTIONS: Mapping[str, Row] = {'dynamic_rcnn': _DYNAMIC_RCNN}
+MODEL_SECTIONS: Mapping[str, Row] = {
+    'dynamic_rcnn': _DYNAMIC_RCNN,
+    'train_cfg': Row({'initial_epoch': _EPOCHS, 'max_epochs': Field(Kind.ALL_EPOCHS)}),
+}
 MODELS: Mapping[str, Row] = {
     'BlipRetrieval': Row({'momentum': Field(Kind.DECAY, 0.995)}),
     'BoxInstMaskHead': Row({'warmup_iters': Field(Kind.COUNT, default=10000)}),

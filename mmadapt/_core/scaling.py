@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.rules import Kind, Row
+from mmadapt._core.rules import IN_EPOCHS, Kind, Row
 
 LR_EXPONENTS = {'sqrt': 0.5, 'linear': 1.0, 'none': 0.0}
 
@@ -125,6 +125,7 @@ class Scaler:
         """The new value of each of the row's settings that is of one of ``kinds`` and changes."""
         values = {name: settings.get(name, field.default) for name, field in row.fields.items()}
         factors = {Kind.LR: self.lr_factor, Kind.PER_BATCH: self.growth, Kind.UNCHANGED: 1}
+        factors.update(dict.fromkeys(IN_EPOCHS, 1))
         changed = {}
         for name, field in row.fields.items():
             counts_epochs = field.only_if is not None and settings.get(field.only_if, True)

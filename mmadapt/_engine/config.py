@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmengine.registry import HOOKS, MODELS, PARAM_SCHEDULERS
 from mmengine.runner import Runner
 
 from mmadapt._core import rules
+from mmadapt._core.origin import ORIGIN_KEY
 from mmadapt._core.recipe import copy_tree, hook_specs, lookup, type_name
 from mmadapt._core.rescale import Change
 
@@ -29,7 +31,32 @@ _REBUILT_KEYS = (
 
 def read_recipe(config: Config) -> dict[str, Any]:
     """The config as plain values, with the imports of a pure-Python config as dotted names."""
-    return copy_tree(config.to_dict())
+    return copy_tree({key: value for key, value in config.to_dict().items() if key != ORIGIN_KEY})
+
+
+def overridden_keys(config: Config) -> list[str]:
+    """Those that ``mmadapt``'s ``--cfg-options`` has set. Add to the list to note one."""
+    return vars(config).setdefault('_mmadapt_options', [])
+
+
+def config_text(recipe: Mapping[str, Any], formats: bool = True) -> str:
+    """Python source that loads as the recipe."""
+    return Config(_with_loadable_floats(dict(recipe)), format_python_code=formats).pretty_text
+
+
+class _NotFinite(float):
+    """mmengine would write a bare ``inf``."""
+
+    def __str__(self) -> str:
+        return f"float('{float(self)}')"
+
+
+def _with_loadable_floats(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _with_loadable_floats(child) for key, child in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(map(_with_loadable_floats, node))
+    return _NotFinite(node) if isinstance(node, float) and not math.isfinite(node) else node
 
 
 def buildable_recipe(config: Config, changes: Sequence[Change] = ()) -> dict[str, Any]:
@@ -80,7 +107,7 @@ def publish_config(runner: Runner, recipe: Mapping[str, Any]) -> str:
     """
     source = runner.cfg.filename
     formats = runner.cfg._format_python_code
-    text = Config(dict(recipe), format_python_code=formats).pretty_text
+    text = config_text(recipe, formats)
     runner.cfg = Config(dict(recipe), text, source, format_python_code=formats)
     runner.message_hub.update_info('cfg', text)
     runner.visualizer.add_config(_FormattedConfig(dict(recipe), text, source))

@@ -16,4 +16,6 @@ FILES = config_files()
     ],
 )
 def test_an_upstream_recipe_keeps_its_batch_and_lr_on_any_number_of_devices(name):
-    assert audit(FILES[name])[1] == dict.fromkeys(CASES, ('right', ''))
+    verdicts = audit(FILES[name])[1]
+    assert verdicts == dict.fromkeys(verdicts, ('right', ''))
+    assert {*CASES, 'flattened', 'finetune at 1/100'} <= {*verdicts}

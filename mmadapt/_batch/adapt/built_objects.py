@@ -16,8 +16,8 @@ from mmengine.runner import Runner, get_priority
 from torch import nn
 
 from mmadapt._batch.adapt.class_facts import facts_of
-from mmadapt._core.recipe import hook_specs, refuse
-from mmadapt._core.rescale import Rescaled
+from mmadapt._core.recipe import Path, hook_specs, lookup, refuse, type_name
+from mmadapt._core.rescale import Fitted, Rescaled
 from mmadapt._core.rulebook import RuleBook, UserRules
 from mmadapt._core.rules import Field, Kind, Row
 from mmadapt._engine.config import class_names, resolve
@@ -67,9 +67,13 @@ def plan_assignments(
     runner: Runner, recipe: Mapping[str, Any], rescaled: Rescaled
 ) -> list[Assignment]:
     """What to set. It changes nothing, and refuses a setting that it cannot reach."""
-    resized = _resized_hooks(runner, recipe, rescaled)
+    hooks = _built_hooks(runner, recipe)
+    paths = {change.path[:2] for change in rescaled.changes if change.path[2:] == ('batch_size',)}
+    resized = {id(hook): lookup(recipe, path) for path, hook in hooks.items() if path in paths}
     rows: dict[type, Row] = {}
-    found: list[Assignment] = []
+    found = [
+        each for fitted in rescaled.fitted for each in _of_fitted(runner, hooks, fitted, rescaled)
+    ]
     for role, part in built_parts(runner):
         if type(part) not in rows:
             rows[type(part)] = rescaled.book.row(role, facts_of(type(part)))
@@ -125,8 +129,7 @@ def _assignments(part: Any, row: Row, rescaled: Rescaled) -> Iterator[Assignment
     settings = {name: None if value is _ABSENT else value for name, value in values.items()}
     settings.setdefault('by_epoch', getattr(part, 'by_epoch', True))
     for name, new in rescaled.scaler.apply(row, settings, Kind).items():
-        path, _, leaf = attributes[name].rpartition('.')
-        owner = attrgetter(path)(part) if path else part
+        owner, leaf = _place_of(part, attributes[name])
         if getattr(getattr(type(owner), leaf, None), 'fset', True) is None:
             refuse(f'{cls.__name__}.{name} has a rule, but is a property that cannot be set')
         setting, declared = f'{cls.__name__}.{name}', row.fields[name].declared
@@ -169,17 +172,47 @@ def _loads_state(part: Any, owner: Any, attribute: str) -> bool:
     )
 
 
-def _resized_hooks(
-    runner: Runner, recipe: Mapping[str, Any], rescaled: Rescaled
-) -> dict[int, Mapping[str, Any]]:
-    """The specs whose ``batch_size`` changes, by the id of the hook that each has built."""
-    paths = {change.path[:2] for change in rescaled.changes if change.path[2:] == ('batch_size',)}
-    specs = dict(hook_specs(recipe))
-    if not paths & specs.keys():
-        return {}
+def _of_fitted(
+    runner: Runner, hooks: Mapping[Path, Hook], fitted: Fitted, rescaled: Rescaled
+) -> Iterator[Assignment]:
+    """The loop and the schedulers are built anew, which leaves the hooks and the model."""
+    spec = lookup(rescaled.config, fitted.path[:-1])
+    if fitted.path[0] == 'model':
+        kind = type_name(spec)
+        modules = (m for m in runner.model.modules() if not kind or kind in class_names(type(m)))
+        parts = [each for each in modules if _read(each, fitted.attribute) == fitted.old]
+    elif fitted.path[0] in ('default_hooks', 'custom_hooks'):
+        parts = [hooks[fitted.path[:2]]] if fitted.path[:2] in hooks else []
+    else:
+        return
+    for part in parts:
+        if fitted.attribute == 'max_epochs' and hasattr(part, 'scheduler_maps'):
+            # mmyolo's YOLOv5 hook keeps it only inside a function.
+            make = part.scheduler_maps[spec.get('scheduler_type', 'linear')]
+            curve = make(lr_factor=spec.get('lr_factor', 0.01), max_epochs=fitted.new)
+            yield Assignment(fitted.setting, part, 'scheduler_fn', part.scheduler_fn, curve)
+        elif (old := _read(part, fitted.attribute)) is _ABSENT:
+            parts = []
+        else:
+            new = fitted.follow(old) if fitted.follow else fitted.new
+            yield Assignment(fitted.setting, *_place_of(part, fitted.attribute), old, new)
+    if not parts:
+        refuse(
+            f'{fitted.setting} must follow the length of the run, but no built object has an '
+            'attribute of that name. Set it in your own config, and it stays as you write it'
+        )
+
+
+def _place_of(part: Any, attribute: str) -> tuple[Any, str]:
+    path, _, leaf = attribute.rpartition('.')
+    return attrgetter(path)(part) if path else part, leaf
+
+
+def _built_hooks(runner: Runner, recipe: Mapping[str, Any]) -> dict[Path, Hook]:
+    """The hook that each spec has built."""
     # Hooks of one priority keep the order in which they were registered.
     unmatched, found = list(runner.hooks), {}
-    for path, spec in specs.items():
+    for path, spec in hook_specs(recipe):
         cls = resolve('hook', spec)
         alike = [hook for hook in unmatched if type(hook) is cls]
         if 'priority' in spec:
@@ -188,6 +221,5 @@ def _resized_hooks(
             alike.sort(key=lambda hook: hook.priority != type(hook).priority)
         if alike:
             unmatched = [hook for hook in unmatched if hook is not alike[0]]
-            if path in paths:
-                found[id(alike[0])] = spec
+            found[path] = alike[0]
     return found

@@ -186,14 +186,14 @@ def _adapt_loop(runner: Runner, recipe: Mapping[str, Any], loader: DataLoader | 
     if hasattr(loop, 'multi_loaders'):
         loop.multi_loaders = loaders
     runner.auto_scale_lr = recipe['auto_scale_lr']
+    settings = recipe['train_cfg']
     if counts_iterations(recipe):
-        settings = recipe['train_cfg']
         loop._max_iters = int(settings['max_iters'])
-        loop.val_begin = settings.get('val_begin', loop.val_begin)
-        loop.val_interval = settings.get('val_interval', loop.val_interval)
-        loop.dynamic_milestones, loop.dynamic_intervals = calc_dynamic_intervals(
-            loop.val_interval, settings.get('dynamic_intervals')
-        )
+    loop.val_begin = settings.get('val_begin', loop.val_begin)
+    loop.val_interval = settings.get('val_interval', loop.val_interval)
+    loop.dynamic_milestones, loop.dynamic_intervals = calc_dynamic_intervals(
+        loop.val_interval, settings.get('dynamic_intervals')
+    )
     replace_loader(runner, loaders[0], recipe['train_dataloader'])
 
 

@@ -12,8 +12,8 @@ from mmadapt._batch.options import Options
 from mmadapt._batch.plan.fastest import PlanTrial
 from mmadapt._batch.probe.traits import Traits
 from mmadapt._batch.probe.trials import Trials
-from mmadapt._core.global_batch import FEWEST_UPDATES, Target, warmup_iterations
-from mmadapt._core.origin import RecipeBatch
+from mmadapt._core.global_batch import Target
+from mmadapt._core.recipe_batch import CONFIGURED, RecipeBatch
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.view import RunnerView
 
@@ -21,12 +21,14 @@ HEADER = f'{"pieces":>10} {"memory":>13} {"samples/s":>10}'
 
 
 def describe_origin(batch: RecipeBatch) -> str:
+    if batch.note == CONFIGURED:
+        return f'The run keeps its configured batch of {batch}.'
     note = f' ({batch.note})' if batch.note else ''
     if batch.source:
         return f'The recipe was tuned for a batch of {batch}, by {batch.source}{note}.'
     return (
-        f'Nothing says what the recipe was tuned for{note}, so its batch is the configured '
-        f'{batch}. Set base_batch_size if it is another.'
+        f'The LR is taken to belong to the configured batch of {batch}{note}. Set base_batch_size '
+        'if it was tuned for another.'
     )
 
 
@@ -84,10 +86,10 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
     if run.is_scripted:
         options = ', '.join(f'{name}={value!r}' for name, value in decision.plan.items())
         logger.info(f'To repeat this run with no probe, use StepPlanHook({options}).')
-    else:
+    elif decision.mode != 'finetune':
         report.log_changes(run, decision)
     logger.info(f'The steps will take about {format_duration(training_seconds(run, choice))}.')
-    if decision.limited_by != 'recipe':
+    if decision.limited_by != 'recipe' and decision.mode != 'finetune':
         lengths = 'stay' if decision.limited_by == 'updates' else 'follow'
         logger.warning(
             f"This is not the recipe's global batch (k = {decision.scale:.4g}): the LR is "
@@ -101,17 +103,6 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
         )
     if decision.differences:
         logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
-    iterations = run.runner.max_iters
-    if (warmup := warmup_iterations(run.recipe)) > iterations / 2:
-        logger.warning(
-            f'The warmup takes {warmup} iterations, and the whole run has {iterations}. Shorten '
-            'it in param_scheduler, or train for longer.'
-        )
-    elif not run.counts_iterations and run.updates < FEWEST_UPDATES:
-        logger.warning(
-            f'The run makes only {run.updates} updates. Raise '
-            'train_cfg.max_epochs if it does not converge.'
-        )
 
 
 def cannot_share(target: Target, world_size: int, *, resumed: bool) -> str:

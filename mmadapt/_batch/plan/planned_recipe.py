@@ -7,6 +7,7 @@ from mmengine.runner import Runner
 from mmadapt._batch.adapt.rebuild import rescale_run
 from mmadapt._batch.decision import Choice
 from mmadapt._batch.options import Options
+from mmadapt._batch.plan.run_length import fit_to_run
 from mmadapt._core.recipe import hook_specs, nested_dicts
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine.config import resolve
@@ -18,7 +19,8 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
     decision = choice.decision
     assert decision.recipe and decision.plan
     # Stretching a warmup for a smaller batch would keep a short run all warmup.
-    scale = 1.0 if decision.limited_by == 'updates' else decision.scale
+    is_fitted = decision.mode == 'finetune'
+    scale = 1.0 if is_fitted or decision.limited_by == 'updates' else decision.scale
     recipe = rescale_run(
         runner,
         decision.batch_size,
@@ -36,12 +38,14 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
         recipe.set(('auto_scale_lr', 'enable'), False)
     for name, value in choice.loader_options.items():
         recipe.set(('train_dataloader', name), value)
+    if is_fitted:
+        fit_to_run(runner, recipe)
 
     added = [dict(type='mmadapt.StepPlanHook', **decision.plan)]
     classes = {path: resolve('hook', spec) for path, spec in hook_specs(config)}
     own = [p for p, cls in classes.items() if OOMRecoveryHook in getattr(cls, '__mro__', ())]
     if not own:
-        recovery = dict(memory_limit=options.memory_limit, remedy=decision.mode)
+        recovery = dict(memory_limit=options.memory_limit, remedy=options.remedy)
         added.append(dict(type='mmadapt.OOMRecoveryHook', **recovery))
     elif decision.mode == 'exact':
         recipe.set((*own[0], 'remedy'), 'exact', default='auto')

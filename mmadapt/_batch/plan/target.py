@@ -2,51 +2,84 @@
 
 from __future__ import annotations
 
-import os
-
 from mmengine.dist import all_gather_object, get_world_size
+from mmengine.runner import Runner
 
 from mmadapt._batch.decision import Decision
 from mmadapt._batch.options import Options
-from mmadapt._batch.plan.inheritance import read_inheritance
+from mmadapt._batch.plan.inheritance import layers_of
 from mmadapt._core.errors import AdaptError
-from mmadapt._core.global_batch import Target, choose_target
-from mmadapt._core.origin import RecipeBatch, find_recipe_batch, find_script_batch
-from mmadapt._engine.loader import index_sampler
-from mmadapt._engine.view import RunnerView
+from mmadapt._core.global_batch import Target, choose_target, fine_tuning_target
+from mmadapt._core.index import load_index
+from mmadapt._core.origin import Layer, Origin, find_origin
+from mmadapt._core.recipe_batch import CONFIGURED, RecipeBatch, find_recipe_batch, find_script_batch
+from mmadapt._core.settings import BASE, ENABLED, settings_of
+from mmadapt._engine.config import read_recipe
+from mmadapt._engine.loader import index_sampler, is_stream
+from mmadapt._engine.view import RunnerView, unwrap_model
 
 
-def recipe_batch_of(
-    run: RunnerView, base_batch_size: int | None, *, required: bool = False
-) -> RecipeBatch:
-    """What the run's recipe was tuned for, alike on every rank.
-
-    Unless the answer is ``required``, files that no longer load are left out of it.
-    """
-    path, file = run.runner.cfg.filename, None
+def origin_of(runner: Runner, *, required: bool) -> Origin:
+    """Unless the answer is ``required``, a config whose files fail counts as a flattened one."""
     try:
-        file = read_inheritance(path) if path and os.path.isfile(path) else None
+        layers = layers_of(runner.cfg)
     except Exception as error:
-        if required and base_batch_size is None:
+        if required:
             raise AdaptError(
-                f'{path} cannot be read again to find what it was tuned for ({error!r}). Set '
-                'base_batch_size.'
+                f'{runner.cfg.filename} cannot be run again to find what it was tuned for '
+                f'({error!r}). Set base_batch_size.'
             ) from error
-    found = find_recipe_batch(run.recipe, file, get_world_size(), base_batch_size)
-    return all_gather_object(found)[0]
+        layers = [Layer('', settings_of(read_recipe(runner.cfg)))]
+    named = unwrap_model(runner.model).named_parameters()
+    return find_origin(layers, load_index(), [name for name, p in named if p.requires_grad])
+
+
+def recipe_batch_of(run: RunnerView, base_batch_size: int | str | None) -> RecipeBatch:
+    """What the run's recipe was tuned for, alike on every rank."""
+    origin = all_gather_object(origin_of(run.runner, required=False))[0]
+    return find_recipe_batch(origin, get_world_size(), base_batch_size)
 
 
 def new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
+    world = get_world_size()
+    base = CONFIGURED if options.keeps_configured else options.base_batch_size
     if run.is_scripted:  # Nothing can be rescaled, so the batch is kept whatever it is.
-        batch = find_script_batch(run.recipe, get_world_size(), options.base_batch_size)
+        batch = find_script_batch(run.recipe, world, base)
     else:
-        batch = recipe_batch_of(run, options.base_batch_size, required=True)
+        origin = all_gather_object(origin_of(run.runner, required=base is None))[0]
+        batch = find_recipe_batch(origin, world, base)
+        if base is None:
+            _warn_of_a_stale_base(run, origin)
     if options.mode == 'exact' or run.is_scripted:
+        if batch.uneven:
+            raise AdaptError(_cannot_be_split(batch))
         return batch, Target(batch.devices, batch.batch_size)
     samples = None
     if not run.counts_iterations and not run.recipe['train_dataloader'].get('num_batch_per_epoch'):
         samples = sum(all_gather_object(len(index_sampler(run.loader()))))
-    return batch, choose_target(batch, run.recipe, samples, get_world_size())
+    if options.mode != 'finetune' or options.keeps_configured:
+        return batch, choose_target(batch, samples, world)
+    if samples is None and not is_stream(run.loader()):
+        samples = len(run.loader().dataset)  # type: ignore[arg-type]
+    return fine_tuning_target(batch, origin, samples, world)
+
+
+def _warn_of_a_stale_base(run: RunnerView, origin: Origin) -> None:
+    base = origin.values.get(BASE)
+    if origin.values.get(ENABLED) and origin.claim.total not in (0, base):
+        run.logger.warning(
+            f'auto_scale_lr is enabled, so its base_batch_size={base} counts, but '
+            f'{origin.claim.source} says {origin.claim.total}. If you did not set that base '
+            'yourself, turn auto_scale_lr off.'
+        )
+
+
+def _cannot_be_split(batch: RecipeBatch) -> str:
+    return (
+        f'No equal batches of about {batch.batch_size} samples add up to the {batch.uneven} of '
+        f'{batch.source}. Give the {batch.devices * batch.batch_size} that they do add up to, set '
+        f"a batch_size that divides {batch.uneven}, or use mode='auto' with a config file."
+    )
 
 
 def resumed_batch(earlier: Decision) -> tuple[RecipeBatch, Target]:

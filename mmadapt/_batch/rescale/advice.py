@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from mmadapt._batch.decision import Choice
 from mmadapt._batch.options import Options
+from mmadapt._batch.plan.target import recipe_batch_of
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import FEWEST_UPDATES
-from mmadapt._core.origin import RecipeBatch
 from mmadapt._engine.view import RunnerView
 
 _WORTHWHILE_SPEED_UP = 1.05
 
 
-def warn_of_another_base(run: RunnerView, options: Options, batch: RecipeBatch) -> None:
+def warn_of_another_base(run: RunnerView, options: Options) -> None:
     """Call it before the run is rescaled."""
-    tuned, configured = batch.global_batch_size * batch.accumulation, run.global_batch_size
     scales_itself = (run.runner.auto_scale_lr or {}).get('enable')
-    if batch.source and tuned != configured and not (options.base_batch_size or scales_itself):
+    if options.base_batch_size or options.keeps_configured or scales_itself:
+        return
+    try:
+        batch = recipe_batch_of(run, None)
+    except AdaptError:  # These modes start from the configured batch, whatever the evidence.
+        return
+    tuned, configured = batch.global_batch_size * batch.accumulation, run.global_batch_size
+    if batch.source and tuned != configured:
         run.logger.warning(
             f'This config was tuned for a global batch of {tuned}, by {batch.source}, but '
             f"mode='{options.mode}' scales its LR and schedule from the configured {configured}. "
