@@ -3,6 +3,9 @@
 Under ``finetune`` it is right if no setting lies beyond the run, the LR reaches its peak, and from
 the end of the warmup on it is the recipe's at the same share of the run. That is within 1% of the
 peak, two steps of the short run, and one epoch of the recipe, many of which step once an epoch.
+
+Where an epoch-based recipe begins its decay after so many iterations, its share of the run depends
+on the data set. Both curves are then compared from the end of their own warmup.
 """
 
 from __future__ import annotations
@@ -56,9 +59,14 @@ def problem_at(config: Config, divisor: int) -> str:
     idle = {text.partition('=')[0] for text in out_of_reach(before, old_run)}
     if beyond := [t for t in out_of_reach(after, run) if t.partition('=')[0] not in idle]:
         return '; '.join(beyond)
-    start = max(warmup_share(before, old_run), warmup_share(after, run))
+    shares = warmup_share(before, old_run), warmup_share(after, run)
+    schedulers = (part for part in before if part.role == 'scheduler' and not part.by_epoch)
+    is_chained = by_epoch and any(part.values.get('begin') for part in schedulers)
     for name, original in trace(recipe, old_epoch, 1).items():
         lrs = trace(fitted.config, new_epoch, 1)[name]
+        start = 0 if is_chained else max(shares)
+        if is_chained:
+            original, lrs = (v[round(at * len(v)) :] for v, at in zip((original, lrs), shares))
         if why := difference(original, lrs, start, old_epoch if by_epoch else 0):
             return why
     return ''

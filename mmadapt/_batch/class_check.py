@@ -63,7 +63,7 @@ def _unused_classes(datasets: list[Any], classes: tuple[str, ...]) -> list[str]:
 
 
 def _labels_in(info: Mapping[str, Any]) -> list[int] | None:
-    if 'instances' in info and 'seg_map_path' not in info:
+    if 'instances' in info and 'segments_info' not in info:  # Stuff has no instances.
         return [each.get('bbox_label') for each in info['instances']]
     label = info.get('gt_label', info.get('label'))
     if isinstance(label, Integral):

@@ -18,6 +18,7 @@ from mmadapt._batch import report, resume
 from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.class_check import check_classes
 from mmadapt._batch.decision import Choice, Decision, units_of
+from mmadapt._batch.early import join_runners_with
 from mmadapt._batch.options import RECIPE_MODES, Options
 from mmadapt._batch.plan import explanation, run_length
 from mmadapt._batch.plan.choice import choose_plan
@@ -26,7 +27,6 @@ from mmadapt._batch.plan.planned_recipe import planned_recipe
 from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.rescale import advice
 from mmadapt._batch.rescale.largest_batch import choose_largest_batch
-from mmadapt._batch.work_folder import dump_configs_of_runs_with
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
@@ -118,7 +118,8 @@ class AutoBatchSizeHook(Resumable):
         self._decision: Decision | None = None
         self.choice: Choice | None = None
         self._trim_above_bytes: float | None = None
-        dump_configs_of_runs_with(AutoBatchSizeHook)
+        self.fits_schedule = self._options.mode == 'finetune'
+        join_runners_with(AutoBatchSizeHook)
 
     def before_run(self, runner: Runner) -> None:
         if self._options.mode in RECIPE_MODES:

@@ -1,13 +1,11 @@
 """The copy of its config that a Runner writes into its work folder.
 
 mmengine flattens it, which loses what the user had set, and writes it even over the user's own
-file. It does so while the Runner is built, before any hook is called, so its method is replaced.
+file.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
 
 from mmengine import Config
@@ -18,26 +16,13 @@ from mmadapt._batch.plan.inheritance import texts_of
 from mmadapt._batch.plan.target import origin_of
 from mmadapt._core.origin import ORIGIN_KEY
 from mmadapt._engine.config import config_text, read_recipe
-from mmadapt._engine.view import RunnerView
-
-
-@functools.cache
-def dump_configs_of_runs_with(hook_class: type) -> None:
-    """From here on. Runners with no such hook dump their configs as before."""
-    stock: Callable[[Runner], None] = Runner.dump_config
-
-    def dump_config(runner: Runner) -> None:
-        run = RunnerView(runner)
-        (_dump if run.hooks(hook_class) and runner.cfg.get('train_cfg') else stock)(runner)
-
-    Runner.dump_config = dump_config
 
 
 @master_only
-def _dump(runner: Runner) -> None:
+def dump_config(runner: Runner) -> None:
     cfg = runner.cfg
     path = Path(runner.work_dir, Path(cfg.filename or f'{runner.timestamp}.py').name)
-    while is_loaded(path, cfg):
+    while _is_loaded(path, cfg):
         path = path.with_stem(f'{path.stem}_as_run')
     recipe = {**read_recipe(cfg), ORIGIN_KEY: origin_of(runner, required=False).to_record()}
     if path.suffix == '.py':
@@ -46,7 +31,7 @@ def _dump(runner: Runner) -> None:
         Config(recipe).dump(path)
 
 
-def is_loaded(path: Path, cfg: Config) -> bool:
+def _is_loaded(path: Path, cfg: Config) -> bool:
     """Whether the config was read from this file, or inherits from it."""
     files = map(Path, texts_of(cfg) if cfg.filename and path.exists() else ())
     return any(each.exists() and each.samefile(path) for each in files)

@@ -24,6 +24,8 @@ from mmadapt._core.timing import EPOCHS, ITERATIONS, Length, Part, horizon_of
 LONGEST_WARMUP = 0.1
 # Slightly above the share that ConvNeXt's recipe has on ImageNet.
 LONGEST_HORIZON = 0.125
+# In a run of a few steps it would round to 1, which mmengine refuses.
+_HIGHEST_MOMENTUM = 0.9
 # Epochs are first cut into this many steps, so that a phase of one epoch has room to stay a phase.
 _STEPS_IN_AN_EPOCH = 1000
 
@@ -121,6 +123,9 @@ class _Fitter:
                     last = new - 1 - fitted.get('begin', 0)
                     pairs = zip(each[name], fitted[name])
                     fitted[name] = [min(b, last) if a < old else b for a, b in pairs]
+                if kind is Kind.STEP_DECAY:  # Rounding a short step must not change the pace.
+                    pace = fitted['step_size'] * old / new / each['step_size']
+                    fitted[name] = each[name] ** (pace if abs(pace - 1) > 0.005 else 1)
                 counts = kind not in (Kind.DECAY, Kind.STEP_DECAY, Kind.EMA_MOMENTUM)
                 units = (unit, new_unit) if counts and each[name] else ('', '')
                 self.set(part, name, fitted[name], reason, units=units)
@@ -155,6 +160,8 @@ class _Fitter:
                 kind = Kind.COUNT if field.kind in IN_EPOCHS else field.kind
                 row = Row({name: replace(field, kind=kind, only_if=None)})
                 fitted = Scaler(old / new, 1).apply(row, part.values, Kind).get(name, value)
+            if field.kind is Kind.EMA_MOMENTUM:
+                fitted = min(fitted, max(value, _HIGHEST_MOMENTUM))
             counts = field.kind not in (Kind.DECAY, Kind.EMA_MOMENTUM)
             units = (old_unit, unit) if counts and value else ('', '')
             self.set(part, name, fitted, reason, units=units, follow=follow)

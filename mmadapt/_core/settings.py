@@ -50,7 +50,8 @@ def _holds_a_dict(node: Any) -> bool:
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _plain(value) for _, name, value in walk_settings(config)}
+    default = {BATCH_SIZES[-1]: 1} if isinstance(config.get('train_dataloader'), Mapping) else {}
+    return {**default, **{name: _plain(value) for _, name, value in walk_settings(config)}}
 
 
 def _plain(value: Any) -> Any:

@@ -1,14 +1,19 @@
 """Finding what a recipe was tuned for, from real files."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 from mmengine import Config
 
-from mmadapt._batch.plan.inheritance import read_inheritance
+import mmadapt
+from mmadapt._batch.plan.inheritance import layers_of
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import choose_target
-from mmadapt._core.origin import RecipeBatch, find_recipe_batch
+from mmadapt._core.index import FILE_NAME, load_index
+from mmadapt._core.origin import find_origin
+from mmadapt._core.recipe_batch import RecipeBatch, find_recipe_batch
+from mmadapt._engine.config import config_text
 from mmadapt._engine.packages import package_folder
 
 FASTER = "_base_ = 'mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'\n"
@@ -23,7 +28,12 @@ RETUNED = 'optim_wrapper = dict(optimizer=dict(lr=0.0025))\n'
 def find(path, options=None, world_size=1, base=None):
     cfg = Config.fromfile(path)
     cfg.merge_from_dict(options or {})
-    return find_recipe_batch(cfg.to_dict(), read_inheritance(str(path)), world_size, base)
+    return find_recipe_batch(find_origin(layers_of(cfg), load_index()), world_size, base)
+
+
+def upstream(name):
+    toolbox, _, relative = name.partition('::')
+    return Path(package_folder(toolbox), '.mim/configs', relative)
 
 
 def shape(batch):
@@ -52,8 +62,7 @@ def write(folder, text, name='mine.py'):
     ],
 )
 def test_upstream_recipes(name, expected, conflict):
-    toolbox, _, relative = name.partition('::')
-    batch = find(Path(package_folder(toolbox), '.mim/configs', relative))
+    batch = find(upstream(name))
     assert (shape(batch), bool(batch.note)) == (expected, conflict)
 
 
@@ -67,9 +76,9 @@ def test_a_pure_python_config(tmp_path):
 @pytest.mark.parametrize(
     ('text', 'name', 'expected', 'source'),
     [
-        (FASTER, 'mine.py', (8, 2, 1), 'schedule_1x.py'),
-        (FASTER + 'train_dataloader = dict(batch_size=1)', 'mine.py', (8, 2, 1), 'schedule_1x.py'),
-        (FASTER + 'train_dataloader = dict(batch_size=4)', 'my_1xb4.py', (8, 2, 1), 'schedule_1x'),
+        (FASTER, 'mine.py', (8, 2, 1), 'faster-rcnn_r50'),
+        (FASTER + 'train_dataloader = dict(batch_size=1)', 'mine.py', (8, 2, 1), 'faster-rcnn_r50'),
+        (FASTER + 'train_dataloader = dict(batch_size=4)', 'my_1xb4.py', (8, 2, 1), 'faster-rcnn'),
         (FASTER + RETUNED, 'my_2xb4.py', (2, 4, 1), 'my_2xb4.py'),
         (FASTER + RETUNED + 'auto_scale_lr = dict(base_batch_size=16)', 'a.py', (8, 2, 1), 'a.py'),
         (FASTER + 'auto_scale_lr = dict(base_batch_size=32)', 'a.py', (16, 2, 1), 'a.py'),
@@ -98,12 +107,12 @@ def test_a_retuned_lr_voids_the_clues(tmp_path, retuning):
     write(tmp_path, FASTER + retuning, 'retuned.py')
     batch = find(write(tmp_path, "_base_ = 'retuned.py'"), world_size=2)
     assert (shape(batch), batch.source) == ((2, 2, 1), '')
-    assert 'says 16, but retuned.py sets another LR' in batch.note
+    assert 'says 16, but retuned.py sets the LR' in batch.note
 
 
 def test_options_count_as_the_last_file(tmp_path):
     path, lr = write(tmp_path, FASTER), {'optim_wrapper.optimizer.lr': 0.001}
-    assert 'an option or a script sets another LR' in find(path, lr).note
+    assert 'an option or a script sets the LR' in find(path, lr).note
     assert shape(find(path, {**lr, 'auto_scale_lr.base_batch_size': 4})) == (2, 2, 1)
     assert shape(find(path, {'train_dataloader.batch_size': 1})) == (8, 2, 1)
 
@@ -134,21 +143,136 @@ def test_the_option_wins_and_counts_an_update(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('batch', 'samples', 'epochs', 'warmup', 'world', 'expected'),
+    ('batch', 'samples', 'world', 'expected'),
     [
-        ((8, 2), 118_000, 12, 500, 1, (8, 2, 'recipe')),
-        ((8, 2), 118_000, 12, 500, 16, (8, 2, 'recipe')),
-        ((8, 2), 118_000, 12, 500, 3, (9, 2, 'ranks')),
-        ((8, 2), 118_000, 12, 500, 32, (32, 2, 'ranks')),
-        ((8, 2), 1000, 12, 500, 1, (4, 2, 'updates')),
-        ((32, 128), 300, 300, 0, 1, (2, 128, 'updates')),
-        ((32, 128), 300, 4, 0, 1, (1, 16, 'updates')),
-        ((32, 128), 300, 4, 0, 2, (2, 16, 'updates')),
-        ((1, 8), 40, 1, 0, 1, (1, 8, 'recipe')),
+        ((8, 2), 118_000, 1, (8, 2, 'recipe')),
+        ((8, 2), 118_000, 16, (8, 2, 'recipe')),
+        ((8, 2), 118_000, 3, (9, 2, 'ranks')),
+        ((8, 2), 118_000, 32, (32, 2, 'ranks')),
+        ((8, 2), 1000, 1, (8, 2, 'recipe')),
+        ((8, 2), 64, 1, (4, 2, 'updates')),
+        ((32, 128), 3000, 1, (2, 128, 'updates')),
+        ((32, 128), 300, 1, (1, 32, 'updates')),
+        ((32, 128), 100, 1, (1, 16, 'updates')),
+        ((32, 128), 300, 2, (2, 16, 'updates')),
+        ((1, 8), 40, 1, (1, 8, 'recipe')),
     ],
 )
-def test_auto_leaves_the_recipe_only_when_it_must(batch, samples, epochs, warmup, world, expected):
-    schedule = [dict(type='LinearLR', start_factor=0.001, by_epoch=False, end=warmup)]
-    config = dict(train_cfg=dict(max_epochs=epochs), param_scheduler=schedule)
-    target = choose_target(RecipeBatch(*batch, source='a name'), config, samples, world)
+def test_auto_leaves_the_recipe_only_when_it_must(batch, samples, world, expected):
+    target = choose_target(RecipeBatch(*batch, source='a name'), samples, world)
     assert (target.devices, target.batch_size, target.reason) == expected
+
+
+RTMDET = 'mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
+DINO = 'mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py'
+
+
+def flatten(name, path, **options):
+    cfg = Config.fromfile(upstream(name))
+    cfg.merge_from_dict(options)
+    if path.suffix == '.py':
+        path.write_text(config_text(cfg.to_dict(), formats=False))
+    else:
+        cfg.dump(path)
+    return path
+
+
+@pytest.mark.parametrize('name', ['mine.py', 'mine_1xb4.py', 'mine.json', 'mine.yaml'])
+def test_a_flattened_recipe_is_known_by_what_it_holds(tmp_path, name):
+    """Its auto_scale_lr has a stale base of 16."""
+    edits = {
+        'model.bbox_head.num_classes': 2,
+        'train_dataloader.dataset': dict(_delete_=True, type='VOCDataset', data_root='mine'),
+        'train_dataloader.batch_size': 4,
+        'train_cfg.max_epochs': 20,
+    }
+    assert shape(find(flatten(RTMDET, tmp_path / name, **edits))) == (8, 32, 1)
+    edits['optim_wrapper.optimizer.lr'] = 5e-4
+    assert shape(find(flatten(RTMDET, tmp_path / name, **edits))) == (1, 4, 1)
+
+
+def clone(folder):
+    for part in ('_base_', 'retinanet'):
+        shutil.copytree(upstream(f'mmdet::{part}'), folder / 'configs' / part)
+    return folder / 'configs/retinanet/retinanet_r18_fpn_1x_coco.py'
+
+
+def test_an_lr_that_was_edited_in_a_toolboxs_own_file_is_the_users(tmp_path):
+    path = clone(tmp_path)
+    assert shape(find(path)) == (8, 2, 1)
+    path.write_text(path.read_text().replace('lr=0.01', 'lr=0.00125'))
+    assert shape(find(path)) == (1, 2, 1)
+
+
+def test_a_copy_of_a_toolboxs_file_is_that_recipe_although_it_assigns_the_lr(tmp_path):
+    path = clone(tmp_path)
+    text = path.read_text() + 'train_dataloader = dict(batch_size=4)\n'
+    assert shape(find(write(path.parent, text))) == (8, 2, 1)
+    assert shape(find(write(path.parent, text.replace('lr=0.01', 'lr=0.0025')))) == (1, 4, 1)
+
+
+@pytest.mark.parametrize(
+    ('text', 'devices'),
+    [
+        ('optim_wrapper = dict(optimizer=dict(lr=0.0001))', 1),
+        ('_base_.optim_wrapper.optimizer.lr = 1e-4', 1),
+        ('_base_.optim_wrapper.optimizer.update(lr=0.0001)', 1),
+        ("param_scheduler = [dict(type='OneCycleLR', eta_max=1e-5, by_epoch=False)]", 1),
+        ("param_scheduler = [dict(type='ConstantLR', factor=0.25)]", 1),
+        ("param_scheduler = [dict(type='LinearLR', start_factor=0.01, end_factor=0.25, end=1)]", 1),
+        ("optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'': dict(lr_mult=0.25)}))", 1),
+        ("optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'head': dict(lr=1e-5)}))", 1),
+        # These leave the LR, or that of some parameters, as the recipe has it.
+        ('# optim_wrapper = dict(optimizer=dict(lr=0.0001))', 8),
+        ('optim_wrapper = dict(optimizer=dict(lr=_base_.optim_wrapper.optimizer.lr))', 8),
+        ('optim_wrapper = dict(optimizer={{_base_.optim_wrapper.optimizer}})', 8),
+        ("param_scheduler = [dict(type='LinearLR', start_factor=0.01, end=1)]", 8),
+        ("optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'neck': dict(lr_mult=0.1)}))", 8),
+    ],
+)
+def test_what_a_file_assigns_counts_even_if_it_equals_the_recipes(tmp_path, text, devices):
+    base = f'_base_ = {str(upstream(DINO))!r}\ntrain_dataloader = dict(batch_size=4)\n'
+    assert shape(find(write(tmp_path, base + text))) == (devices, 4 if devices == 1 else 2, 1)
+
+
+def test_an_option_of_a_toolboxs_train_script_counts_in_the_same_way(monkeypatch):
+    options = {'optim_wrapper.optimizer.lr': 1e-4}
+    assert shape(find(upstream(DINO), options)) == (8, 2, 1)
+    arguments = ['--cfg-options', 'a=1', 'optim_wrapper.optimizer.lr=1e-4', '--amp']
+    monkeypatch.setattr('sys.argv', ['train.py', 'dino.py', *arguments])
+    assert shape(find(upstream(DINO), options)) == (1, 2, 1)
+
+
+@pytest.mark.parametrize('change', [lambda path: path.write_text(FASTER), Path.unlink])
+def test_files_that_change_after_loading_change_nothing(tmp_path, change):
+    base = write(tmp_path, FASTER + RETUNED + f'"""\n{tmp_path}/no_header.py\n"""', 'base.py')
+    path = write(tmp_path, "_base_ = 'base.py'")
+    cfg = Config.fromfile(path)
+    change(base), change(path)
+    assert shape(find_recipe_batch(find_origin(layers_of(cfg), load_index()), 1)) == (1, 2, 1)
+
+
+def test_where_the_evidence_disagrees_each_reading_is_given_with_its_option(tmp_path):
+    path = write(tmp_path, PSPNET + RETUNED, 'pspnet_4xb2_mine.py')
+    with pytest.raises(AdaptError) as caught:
+        find(path)
+    _, own, named, _ = str(caught.value).splitlines()
+    assert '1 x 2 = 2 at LR 0.0025' in own and own.endswith("base_batch_size='configured'")
+    assert '4 x 2 = 8 at LR 0.0025' in named and named.endswith('base_batch_size=8')
+    assert shape(find(path, base='configured')) == (1, 2, 1)
+    assert shape(find(path, base=8)) == shape(find(path, world_size=4)) == (4, 2, 1)
+
+
+def test_a_config_that_only_resembles_a_recipe_keeps_its_batch(tmp_path):
+    text = (
+        "model = dict(type='ImageClassifier', backbone=dict(type='ResNet', depth=50))\n"
+        "optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.1, momentum=0.9))\n"
+        'train_dataloader = dict(batch_size=64)\ntrain_cfg = dict(by_epoch=True, max_epochs=100)'
+    )
+    assert shape(find(write(tmp_path, text))) == (1, 64, 1)
+
+
+def test_the_index_is_small_and_has_all_six_toolboxes():
+    assert (Path(mmadapt.__file__).parent / '_core' / FILE_NAME).stat().st_size < 500_000
+    toolboxes = {name.partition('::')[0] for name in load_index().recipes}
+    assert toolboxes == {'mmpretrain', 'mmdet', 'mmseg', 'mmaction', 'mmyolo', 'mmpose'}
