@@ -32,8 +32,8 @@ command.nodes = python -u tools/benchmarks/video/nodes.py
 command.video-accuracy = python -u tools/benchmarks/video/accuracy.py
 command.recipes = python -u tools/audit_recipes.py
 command.recipe-batches = python -u tools/audit_recipe_batches.py
-command.reproduction = python -u tools/benchmarks/reproduction.py recipe
-command.fine-tuning = python -u tools/benchmarks/reproduction.py finetune
+command.reproduction = python -u tools/benchmarks/reproduction.py
+command.fine-tuning = OMP_NUM_THREADS=1 python -u tools/benchmarks/fine_tuning/run.py
 command.memory = OMP_NUM_THREADS=1 python -u tools/benchmarks/memory.py
 command.accuracy = python -u tools/benchmarks/accuracy.py --plot docs/images/accuracy.png
 command.overhead = python -u tools/benchmarks/recovery_overhead.py

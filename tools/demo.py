@@ -2,7 +2,7 @@
 
 It runs ``mmadapt train``, whose full log is in the work directory.
 
-Usage: python tools/demo.py [auto|exact|full|safe]
+Usage: python tools/demo.py [auto|exact|finetune|full|safe]
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import sys
 
 FOR_EIGHT_GPUS = 'configs/mmpretrain/resnet_8xb8_digits.py'
 FOR_ONE = 'configs/mmpretrain/resnet_digits.py'
+SHORTENED = 'configs/mmpretrain/convnext_finetune_digits.py'
 WORK_DIR = 'work_dirs/demo'
 LOG_PREFIX = re.compile(r'^\S+ \S+ - mmengine - \S+ - ')
 ENDS = re.compile(r'FileClient|Checkpoints will be saved|Epoch\(train\)')
@@ -20,7 +21,7 @@ ENDS = re.compile(r'FileClient|Checkpoints will be saved|Epoch\(train\)')
 
 def main() -> int:
     mode = sys.argv[1].capitalize() if sys.argv[1:] else 'Auto'
-    config = FOR_ONE if mode in ('Full', 'Safe') else FOR_EIGHT_GPUS
+    config = dict(Full=FOR_ONE, Safe=FOR_ONE, Finetune=SHORTENED).get(mode, FOR_EIGHT_GPUS)
     arguments = ['train', config, '--auto-adapt-batch-size', mode, '--work-dir', WORK_DIR]
     print('$ mmadapt', *arguments, flush=True)
     command = [sys.executable, '-u', '-m', 'mmadapt', *arguments]

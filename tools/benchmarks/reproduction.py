@@ -1,10 +1,10 @@
 """Whether one device reaches the accuracy of a recipe for several, on Fashion-MNIST.
 
-``recipe`` trains a small BatchNorm CNN on four real gloo ranks, and then on one process in each of
-the ways that a user could. ``finetune`` gives a pretrained ResNet-18 300 images, under an ImageNet
-recipe. Fashion-MNIST is by Zalando Research (MIT); Debian packages it as dataset-fashion-mnist.
+It trains a small BatchNorm CNN on four real gloo ranks, and then on one process in each of the ways
+that a user could. Fashion-MNIST is by Zalando Research (MIT); Debian packages it as
+dataset-fashion-mnist.
 
-Usage: python tools/benchmarks/reproduction.py [recipe] [finetune] [--seeds N] [--data FOLDER]
+Usage: python tools/benchmarks/reproduction.py [--seeds N] [--data FOLDER]
 """
 
 from __future__ import annotations
@@ -36,7 +36,6 @@ OPTIMIZERS = dict(
     SGD=dict(type='SGD', lr=0.1, momentum=0.9, weight_decay=5e-4),
     AdamW=dict(type='AdamW', lr=0.01, weight_decay=0.05),
 )
-WEIGHTS = 'https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors'
 
 
 @functools.cache
@@ -63,9 +62,9 @@ class FashionMNIST(torch.utils.data.Dataset):
 
 @MODELS.register_module()
 class Classifier(BaseModel):
-    def __init__(self, weights: str | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.net = pretrained_resnet(weights) if weights else small_cnn()
+        self.net = small_cnn()
 
     def forward(self, inputs: torch.Tensor, labels: Any = None, mode: str = 'tensor') -> Any:
         logits = self.net(inputs)
@@ -79,21 +78,6 @@ def small_cnn() -> nn.Module:
         for layer in (nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm2d(after), nn.ReLU())
     ]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
-
-
-class AsColour(nn.Module):
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return functional.interpolate(images, size=64, mode='bilinear').expand(-1, 3, -1, -1)
-
-
-def pretrained_resnet(weights: str) -> nn.Module:
-    from safetensors.torch import load_file
-    from torchvision.models import resnet18
-
-    net = resnet18()
-    net.load_state_dict(load_file(weights))
-    net.fc = nn.Linear(512, 10)
-    return nn.Sequential(AsColour(), net)
 
 
 def config(data: str, count: int, seed: int, **settings: Any) -> dict[str, Any]:
@@ -190,45 +174,8 @@ def recipe(data: str, seeds: int) -> None:
             print_row(name, way, results=results)
 
 
-def finetune(data: str, seeds: int) -> None:
-    """The user's file inherits ResNet-18's 8xb32 recipe, with its SGD at 0.1."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.hub.download_url_to_file(WEIGHTS, f'{folder}/weights', progress=False)
-        for lr_name, lr in (("the user's 0.02", 0.02), ('the inherited 0.1', None)):
-            for way, changes in (('no hook', {}), ('`auto`', with_hook('auto'))):
-                results = []
-                for seed in range(seeds):
-                    settings = config(data, 300, seed, **changes)
-                    settings['model']['weights'] = f'{folder}/weights'
-                    cfg = users_config(Path(folder), settings, lr)
-                    results.append(train(cfg, f'{folder}/run', 2000))
-                print_row(lr_name, way, results=results)
-
-
-def users_config(folder: Path, settings: dict[str, Any], lr: float | None) -> Config:
-    settings['model']['_delete_'] = settings['train_dataloader']['_delete_'] = True
-    settings.update(
-        _base_='mmpretrain::resnet/resnet18_8xb32_in1k.py',
-        default_scope='mmengine',
-        visualizer=None,
-        data_preprocessor=None,
-        train_cfg=dict(max_epochs=4),
-        param_scheduler=dict(_delete_=True, type='CosineAnnealingLR', convert_to_iter_based=True),
-    )
-    settings['default_hooks']['_delete_'] = True
-    for part in ('cfg', 'dataloader', 'evaluator'):
-        settings.update({f'val_{part}': None, f'test_{part}': None})
-    if lr:
-        settings['optim_wrapper'] = dict(optimizer=dict(lr=lr))
-    (folder / 'mine.py').write_text(
-        ''.join(f'{key} = {value!r}\n' for key, value in settings.items())
-    )
-    return Config.fromfile(folder / 'mine.py')
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('parts', nargs='*', default=['recipe', 'finetune'], metavar='PART')
     parser.add_argument('--seeds', type=int, default=5)
     parser.add_argument('--data', default='/usr/share/datasets/fashion-mnist')
     args = parser.parse_args()
@@ -236,8 +183,7 @@ def main() -> None:
         parser.error(f'{args.data} is no folder. Install dataset-fashion-mnist, or give --data.')
     torch.set_num_threads(1)
     read(args.data, 'train'), read(args.data, 't10k')  # once, before the ranks fork
-    for part in args.parts:
-        dict(recipe=recipe, finetune=finetune)[part](args.data, args.seeds)
+    recipe(args.data, args.seeds)
 
 
 if __name__ == '__main__':

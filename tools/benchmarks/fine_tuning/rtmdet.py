@@ -16,5 +16,5 @@ jitter = [
     dict(type='Pad', size=(64, 64)),
 ]
 train_dataloader = dict(dataset=dict(pipeline=[*load, *jitter, pack]))
-test_dataloader = dict(dataset=dict(pipeline=[*load, resize, pack]))
+val_dataloader = dict(dataset=dict(pipeline=[*load, resize, pack]))
 _base_.custom_hooks[1].switch_pipeline = [*load, resize, pack]

@@ -46,7 +46,7 @@ WEIGHTS = 'https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safet
 SEEDS = (0, 1, 2)
 # By the number of images.
 BATCH_SIZES = {300: 16, 3000: 32}
-EPOCHS = dict(resnet={300: 12, 3000: 4}, convnext={300: 24, 3000: 4}, rtmdet={300: 10, 3000: 2})
+EPOCHS = dict(resnet={300: 12, 3000: 4}, convnext={300: 24, 3000: 4}, rtmdet={300: 8, 3000: 1})
 LRS = dict(resnet=(0.01, 0.03, 0.1), convnext=(3e-4, 1e-3, 3e-3), rtmdet=(3e-4, 1e-3, 3e-3))
 WAYS = ('no hook', 'auto', 'finetune', 'rewritten')
 
@@ -95,12 +95,12 @@ def data_and_head(recipe: str, folder: Path, split: str) -> dict[str, Any]:
     crop = dict(type='RandomResizedCrop', scale=32, crop_ratio_range=(0.7, 1.0))
     settings = dict(
         train_dataloader=loader(split, crop),
-        test_dataloader=loader('test', dict(type='Resize', scale=32)),
-        **dict.fromkeys(('val_dataloader', 'val_cfg', 'val_evaluator')),
+        val_dataloader=loader('test', dict(type='Resize', scale=32)),
+        **dict.fromkeys(('test_dataloader', 'test_cfg', 'test_evaluator')),
     )
     if recipe == 'rtmdet':
         evaluator = dict(ann_file=f'{folder}/scenes/test.json')
-        return dict(settings, model=dict(bbox_head=dict(num_classes=5)), test_evaluator=evaluator)
+        return dict(settings, model=dict(bbox_head=dict(num_classes=5)), val_evaluator=evaluator)
     classes = dict(num_classes=10)
     return dict(settings, model=dict(head=classes), data_preprocessor=classes)
 
@@ -127,6 +127,7 @@ def train(recipe: str, settings: dict[str, Any], options: dict[str, Any], weight
         cfg = Config.fromfile(path)
         cfg.merge_from_dict({**options, 'work_dir': f'{folder}/run', 'log_level': 'ERROR'})
         cfg.default_hooks.checkpoint = None
+        cfg.train_cfg.val_begin = cfg.train_cfg.max_epochs  # Only the last score counts.
         cfg.load_from = str(weights) if weights.exists() else None
         runner = Runner.from_cfg(cfg)
         try:
@@ -134,14 +135,14 @@ def train(recipe: str, settings: dict[str, Any], options: dict[str, Any], weight
         except ValueError as error:
             if 'begin=' not in str(error):
                 raise
-            return 0  # The inherited decay would begin after the run, which mmengine refuses.
+            return -1  # The inherited decay would begin after the run, which mmengine refuses.
         if not weights.exists():
             labels = ('head.fc', 'bbox_head.rtm_cls')
             state = {name: value for name, value in state.items() if not name.startswith(labels)}
             torch.save(dict(state_dict=state), weights)
             return 0
-        scores = runner.test()
-    return scores['accuracy/top1'] if recipe != 'rtmdet' else 100 * scores.get('coco/bbox_mAP', 0)
+    scores = {name: log.current() for name, log in runner.message_hub.log_scalars.items()}
+    return float(scores.get('val/accuracy/top1') or 100 * scores.get('val/coco/bbox_mAP', 0))
 
 
 def in_a_process(*arguments: Any) -> float:
@@ -183,7 +184,9 @@ def compare(recipe: str, count: int, folder: Path) -> bool:
     scores = {way: [score(way, n, lr * (way == 'rewritten') or 0) for n in SEEDS] for way in WAYS}
     means = {way: statistics.mean(each) for way, each in scores.items()}
     spreads = {way: max(each) - min(each) for way, each in scores.items()}
-    cells = (f'{means[way]:.1f} ± {spreads[way] / 2:.1f}' if means[way] else '-' for way in WAYS)
+    cells = (
+        f'{means[way]:.1f} ± {spreads[way] / 2:.1f}' if means[way] >= 0 else '-' for way in WAYS
+    )
     print('|', ' | '.join((recipe, f'{count:,}', str(epochs), *cells, f'{lr:g}')), '|', flush=True)
     return all(
         means[way] - means['finetune'] <= max(1, spreads[way], spreads['finetune']) for way in WAYS
