@@ -69,7 +69,7 @@ def stand_in_mmyolo(tmp_path, monkeypatch):
             "assert mmcv_version < digit_version(mmcv_maximum_version), f'MMCV=={mmcv.__version__}'"
         )
         monkeypatch.syspath_prepend(tmp_path)
-        assert compat._accept_mmcv()
+        assert import_repairs.accept_mmcv()
         return importlib.import_module('mmyolo')
 
     yield load

@@ -24,51 +24,6 @@ from mmadapt.compat import _mmengine, _toolboxes
 __all__ = ['APPLIED']
 
 
-def _accept_mmcv() -> bool:
-    """mmdet, mmseg and mmaction assert ``mmcv < 2.2.0`` at import, and mmyolo ``mmcv < 2.1.0``.
-
-    Can go when each has a release with a higher bound.
-    """
-    toolboxes = _toolboxes.toolboxes_that_refuse_mmcv()
-    for toolbox in toolboxes:
-        _toolboxes.lift_mmcv_bound(toolbox)
-    return bool(toolboxes)
-
-
-def _stand_in_for_drn() -> bool:
-    """mmaction2's wheel lacks ``models/localizers/drn``, which ``mmaction.models`` imports.
-
-    Can go when mmaction2 has a release after 1.2.0.
-    """
-    folder = package_folder('mmaction')
-    if folder is None or os.path.isdir(os.path.join(folder, 'models', 'localizers', 'drn')):
-        return False
-    _toolboxes.provide_drn()
-    return True
-
-
-def _find_packages_without_pkg_resources() -> bool:
-    """mmengine resolves ``mmdet::...`` with ``pkg_resources``, which setuptools has dropped.
-
-    Can go when mmengine has a release that uses ``importlib``.
-    """
-    if package_folder('pkg_resources') or not _mmengine.package_lookup_lacks_pkg_resources():
-        return False
-    _mmengine.replace_package_lookup()
-    return True
-
-
-def _find_forks() -> bool:
-    """mmengine resolves ``mmseg::...`` by the name ``mmsegmentation``, which OneDL's fork lacks.
-
-    Can go when mmengine looks for the module.
-    """
-    if not _mmengine.has_renamed_toolbox():
-        return False
-    _mmengine.replace_package_lookup()
-    return True
-
-
 def _allow_checkpoint_contents() -> bool:
     """From torch 2.6, ``torch.load`` refuses the logged history in every mmengine checkpoint.
 
@@ -109,46 +64,16 @@ def _in1d(values: Any, *args: Any, **kwargs: Any) -> Any:
     return np.isin(np.ravel(values), *args, **kwargs)
 
 
-def _repair_color_jitter() -> bool:
-    """mmaction's ``ColorJitter`` adds a negative int to bytes, which NumPy 2 refuses.
-
-    Can go when mmaction2 has a release for NumPy 2.
-    """
-    if np.__version__.startswith('1.') or package_folder('mmaction') is None:
-        return False
-    _toolboxes.repair_color_jitter()
-    return True
-
-
-def _resume_without_loading() -> bool:
-    """To resume an iteration-based run, mmengine loads and drops every batch that it has trained.
-
-    Can go when mmengine skips the indices of any loader.
-    """
-    return _mmengine.resume_without_loading()
-
-
-def _launch_on_cpu() -> bool:
-    """``--launcher pytorch`` assumes CUDA: it sets a device, uses nccl and keeps SyncBN.
-
-    Can go when mmengine supports several ranks on the CPU.
-    """
-    if get_device() != 'cpu':
-        return False
-    _mmengine.launch_on_cpu()
-    return True
-
-
 _REPAIRS: dict[str, Callable[[], bool]] = {
-    'the toolboxes import with an mmcv above their bound': _accept_mmcv,
-    'mmaction.models imports without its missing DRN files': _stand_in_for_drn,
-    'mmdet::... paths resolve without pkg_resources': _find_packages_without_pkg_resources,
-    'mmseg::... paths resolve in a fork of another name': _find_forks,
+    'the toolboxes import with an mmcv above their bound': _toolboxes.accept_mmcv,
+    'mmaction.models imports without its missing DRN files': _toolboxes.stand_in_for_drn,
+    'mmdet::... paths resolve without pkg_resources': _mmengine.find_without_pkg_resources,
+    'mmseg::... paths resolve in a fork of another name': _mmengine.find_forks,
     "mmengine's checkpoints pass torch's safe loading": _allow_checkpoint_contents,
     'np.Inf, np.trapz and np.in1d exist on NumPy 2': _restore_numpy_names,
-    "mmaction's ColorJitter shifts hues on NumPy 2": _repair_color_jitter,
-    'an iteration-based run resumes without loading past batches': _resume_without_loading,
-    '--launcher pytorch runs on the CPU, over gloo': _launch_on_cpu,
+    "mmaction's ColorJitter shifts hues on NumPy 2": _toolboxes.repair_color_jitter,
+    'an iteration-based run resumes without loading past batches': _mmengine.resume_without_loading,
+    '--launcher pytorch runs on the CPU, over gloo': _mmengine.launch_on_cpu,
 }
 
 

@@ -14,6 +14,7 @@ import mmengine.hub.hub
 import mmengine.utils.package_utils
 import torch
 from mmengine.config.utils import MODULE2PACKAGE
+from mmengine.device import get_device
 from mmengine.logging import HistoryBuffer
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.optim import OneCycleParamScheduler
@@ -37,7 +38,7 @@ def _get_installed_path(package: str) -> str:
 
 
 @functools.cache  # The look-up is replaced afterwards.
-def package_lookup_lacks_pkg_resources() -> bool:
+def _package_lookup_lacks_pkg_resources() -> bool:
     try:
         mmengine.utils.package_utils.is_installed('mmengine')
     except ModuleNotFoundError as error:
@@ -45,15 +46,31 @@ def package_lookup_lacks_pkg_resources() -> bool:
     return False
 
 
-def has_renamed_toolbox() -> bool:
-    """Whether mmengine would look for a toolbox under a name that it was not installed as."""
-    return any(
+def find_without_pkg_resources() -> bool:
+    """mmengine resolves ``mmdet::...`` with ``pkg_resources``, which setuptools has dropped.
+
+    Can go when mmengine has a release that uses ``importlib``.
+    """
+    if package_folder('pkg_resources') or not _package_lookup_lacks_pkg_resources():
+        return False
+    _replace_package_lookup()
+    return True
+
+
+def find_forks() -> bool:
+    """mmengine resolves ``mmseg::...`` by the name ``mmsegmentation``, which OneDL's fork lacks.
+
+    Can go when mmengine looks for the module.
+    """
+    if renamed := any(
         module != name and package_folder(module) and not any(distributions(name=name))
         for module, name in MODULE2PACKAGE.items()
-    )
+    ):
+        _replace_package_lookup()
+    return renamed
 
 
-def replace_package_lookup() -> None:
+def _replace_package_lookup() -> None:
     """Replace the two look-ups in every module of mmengine that has imported them by name."""
     holders = mmengine.utils.package_utils, mmengine.utils, mmengine.config.config, mmengine.hub.hub
     for module in holders:
@@ -65,14 +82,23 @@ def replace_package_lookup() -> None:
                 setattr(module, name, lookup)
 
 
-def launch_on_cpu() -> None:
-    """Make the ``pytorch`` launcher and ``Runner.wrap_model`` work without a device."""
+def launch_on_cpu() -> bool:
+    """``--launcher pytorch`` assumes CUDA: it sets a device, uses nccl and keeps SyncBN.
+
+    Can go when mmengine supports several ranks on the CPU.
+    """
+    if get_device() != 'cpu':
+        return False
     _wrap_once(mmengine.dist.utils, '_init_dist_pytorch', _init_gloo)
     _wrap_once(Runner, 'wrap_model', _wrap_cpu_model)
+    return True
 
 
 def resume_without_loading() -> bool:
-    """Make every iteration-based loop skip by indices. False if this mmengine skips nothing."""
+    """To resume an iteration-based run, mmengine loads and drops every batch that it has trained.
+
+    Can go when mmengine skips the indices of any loader.
+    """
     if not advances_on_resume(IterBasedTrainLoop):
         return False
     _wrap_once(IterBasedTrainLoop, 'run', _run_skipping)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -21,36 +23,54 @@ _DRN_PACKAGE = 'mmaction.models.localizers.drn'
 _COLOR_JITTER_MODULE = 'mmaction.datasets.transforms.processing'
 
 
-def toolboxes_that_refuse_mmcv() -> list[str]:
-    """The installed toolboxes whose bound shuts out an mmcv that has been tried with them."""
+def accept_mmcv() -> bool:
+    """mmdet, mmseg and mmaction assert ``mmcv < 2.2.0`` at import, and mmyolo ``mmcv < 2.1.0``.
+
+    Can go when each has a release with a higher bound.
+    """
     folder = package_folder('mmcv')
     # Reading mmcv/version.py alone spares everyone the import of mmcv and OpenCV.
     spec = importlib.machinery.PathFinder.find_spec('version', [folder]) if folder else None
     if spec is None or spec.loader is None:
-        return []
+        return False
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     version = module.__version__.partition('+')[0]
-    return [
+    # Those whose bound shuts out an mmcv that has been tried with them.
+    toolboxes = [
         name
         for name, bound in _MMCV_BOUNDS.items()
         if version in _TRIED_MMCV[name] and version >= bound and package_folder(name)
     ]
+    for toolbox in toolboxes:
+        _load_with(_MmcvBoundLoader, toolbox)
+    return bool(toolboxes)
 
 
-def lift_mmcv_bound(toolbox: str) -> None:
-    _load_with(_MmcvBoundLoader, toolbox)
+def repair_color_jitter() -> bool:
+    """mmaction's ``ColorJitter`` adds a negative int to bytes, which NumPy 2 refuses.
 
-
-def repair_color_jitter() -> None:
+    Can go when mmaction2 has a release for NumPy 2.
+    """
+    if np.__version__.startswith('1.') or package_folder('mmaction') is None:
+        return False
     _load_with(_ColorJitterLoader, _COLOR_JITTER_MODULE)
     if _COLOR_JITTER_MODULE in sys.modules:
         _replace_hue_shift(sys.modules[_COLOR_JITTER_MODULE])
+    return True
 
 
-def provide_drn() -> None:
+def stand_in_for_drn() -> bool:
+    """mmaction2's wheel lacks ``models/localizers/drn``, which ``mmaction.models`` imports.
+
+    Can go when mmaction2 has a release after 1.2.0.
+    """
+    folder = package_folder('mmaction')
+    if folder is None or os.path.isdir(os.path.join(folder, 'models', 'localizers', 'drn')):
+        return False
     if _DRN_IMPORTER not in sys.meta_path:
         sys.meta_path.append(_DRN_IMPORTER)  # Last in line, so that real files always win.
+    return True
 
 
 def _load_with(loader: type, module: str) -> None:
@@ -124,16 +144,13 @@ def _shift_hue(cv2: Any, img: np.ndarray, factor: float) -> np.ndarray:
     return cv2.cvtColor(shifted, cv2.COLOR_HSV2RGB).astype(np.float32)
 
 
-class _DrnImporter:
+class _DrnImporter(importlib.abc.Loader):
     """Provides the missing modules, with a ``DRN`` that says why it cannot be built."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in (_DRN_PACKAGE, f'{_DRN_PACKAGE}.drn'):
             return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=name == _DRN_PACKAGE)  # type: ignore[arg-type]
-
-    def create_module(self, spec: Any) -> None:
-        return None
+        return importlib.machinery.ModuleSpec(name, self, is_package=name == _DRN_PACKAGE)
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == _DRN_PACKAGE:
