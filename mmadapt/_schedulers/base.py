@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import Any
 
+from mmengine.logging import print_log
 from mmengine.optim import _ParamScheduler
-from mmengine.optim.scheduler.param_scheduler import INF
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._schedulers.muted_lr import MutedLR
 
-__all__ = ['INF', 'CurveScheduler']
-
+ITERATION_LOOP_HINT = (
+    'An iteration-based loop counts as one epoch: there, set by_epoch=False and give lengths in '
+    'iterations.'
+)
 _STATE_KEYS = ('step', 'last_step', 'factor', 'peak_lrs', 'lrs')
 
 
@@ -26,13 +29,19 @@ class CurveScheduler(_ParamScheduler):
     def __init__(
         self,
         optimizer: Any,
-        *,
         begin: float,
         end: float,
         last_step: int,
         by_epoch: bool,
         verbose: bool,
     ) -> None:
+        if by_epoch and end == 1:
+            if self.curve(0) == 0:
+                raise AdaptError(
+                    'warmup with end=1 and by_epoch=True would hold the LR at 0 for the whole '
+                    f'run. Set convert_to_iter_based=True. {ITERATION_LOOP_HINT}'
+                )
+            self._warn(f'lasts one epoch, so the LR never moves. {ITERATION_LOOP_HINT}')
         groups = getattr(optimizer, 'param_groups', [])
         self._head_start = last_step + 1
         self._peaks = [group.get('initial_lr', group['lr']) for group in groups]
@@ -92,6 +101,9 @@ class CurveScheduler(_ParamScheduler):
         if self._is_muting():
             return [MutedLR(0.0, getattr(peak, 'unmuted', peak)) for peak in self._peaks]
         return [peak * self._factor for peak in self._peaks]
+
+    def _warn(self, problem: str) -> None:
+        print_log(f'{type(self).__name__} {problem}', logger='current', level=logging.WARNING)
 
     def _position(self) -> float:
         return self._global_step - self.begin + self._head_start

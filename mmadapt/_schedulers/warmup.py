@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
-from mmengine.logging import print_log
+from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import is_unset, parse_flag
-from mmadapt._schedulers.base import INF, CurveScheduler
+from mmadapt._schedulers.base import ITERATION_LOOP_HINT, CurveScheduler
 from mmadapt._schedulers.curves import snap, warmup_cosine, warmup_exponential
 
 _DEFAULT_WARMUP = 5
-_ITERATION_LOOP_HINT = (
-    'An iteration-based loop counts as one epoch: there, set by_epoch=False and give lengths in '
-    'iterations.'
-)
 _RANGES: dict[str, Callable[[float], bool]] = {
     'of 0 or more': lambda value: value >= 0,
     'above 0': lambda value: value > 0,
@@ -44,7 +39,7 @@ def _span(warmup: Any, begin: Any, end: Any, by_epoch: bool) -> tuple[float, flo
     warmup = 0 if is_unset(warmup) else _number('warmup', warmup, 'of 0 or more')
     begin = _number('begin', begin, 'of 0 or more')
     end = INF if is_unset(end) or end == math.inf else _number('end', end, 'above 0')
-    hint = f' {_ITERATION_LOOP_HINT}' if by_epoch and end == 1 else ''
+    hint = f' {ITERATION_LOOP_HINT}' if by_epoch and end == 1 else ''
     if end <= begin:
         raise AdaptError(f'end={end} must be larger than begin={begin}.{hint}')
     if snap(begin + warmup) >= end:
@@ -98,30 +93,7 @@ class _WarmupLR(CurveScheduler):
         # The Runner fills in end=1 for an iteration-based loop, and that cannot be told from a
         # deliberate end=1 until the run outlasts it.
         if self._converted_from_one_epoch and self.steps_taken == self.end + 1:
-            self._warn(f'ended after one epoch, but the run goes on. {_ITERATION_LOOP_HINT}')
-
-    def __init__(
-        self,
-        optimizer: Any,
-        begin: float,
-        end: float,
-        last_step: int,
-        by_epoch: bool,
-        verbose: bool,
-    ) -> None:
-        if by_epoch and end == 1:
-            if self.curve(0) == 0:
-                raise AdaptError(
-                    'warmup with end=1 and by_epoch=True would hold the LR at 0 for the whole '
-                    f'run. Set convert_to_iter_based=True. {_ITERATION_LOOP_HINT}'
-                )
-            self._warn(f'lasts one epoch, so the LR never moves. {_ITERATION_LOOP_HINT}')
-        super().__init__(
-            optimizer, begin=begin, end=end, last_step=last_step, by_epoch=by_epoch, verbose=verbose
-        )
-
-    def _warn(self, problem: str) -> None:
-        print_log(f'{type(self).__name__} {problem}', logger='current', level=logging.WARNING)
+            self._warn(f'ended after one epoch, but the run goes on. {ITERATION_LOOP_HINT}')
 
 
 @PARAM_SCHEDULERS.register_module()
