@@ -5,27 +5,20 @@ from __future__ import annotations
 import inspect
 import re
 import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmengine.registry import build_from_cfg
 from mmengine.runner import Runner
 
 
-class UnknownName(NamedTuple):
-    """``known`` maps each bare name to the way that a config spells it."""
-
-    name: str
-    known: dict[str, str]
-
-
-def unknown_name(error: BaseException) -> UnknownName | None:
-    """The ``type`` or the argument of a config that ``error`` is about, if it is about one."""
+def unknown_name(error: BaseException) -> tuple[str, dict[str, str]] | None:
+    """The config's ``type`` or argument that ``error`` is about, and how to spell known ones."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     builds = [frame.f_locals for frame in frames if frame.f_code is build_from_cfg.__code__]
     build = builds[-1] if builds else {}
     built = build.get('obj_cls')
     if isinstance(error, KeyError) and built is None and isinstance(build.get('obj_type'), str):
-        return UnknownName(build['obj_type'].rpartition('.')[2], _types(build['registry']))
+        return build['obj_type'].rpartition('.')[2], _types(build['registry'])
     match = re.match(r"(\w+).* unexpected keyword argument '(\w+)'", str(error))
     if not (isinstance(error, TypeError) and match):
         return None
@@ -34,7 +27,7 @@ def unknown_name(error: BaseException) -> UnknownName | None:
         built = frames[-1].f_globals.get(callee)  # It builds loops and loaders without a registry.
     elif argument not in build.get('args', ()):
         return None
-    return UnknownName(argument, {name: name for name in _arguments(built)}) if built else None
+    return (argument, {name: name for name in _arguments(built)}) if built else None
 
 
 def _types(registry: Any) -> dict[str, str]:

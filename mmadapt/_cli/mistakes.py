@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -27,11 +28,6 @@ _PATH_ERRORS = (
 
 def describe_mistake(error: Exception) -> str | None:
     """Say what the user has to fix, or return None if ``error`` may be a bug."""
-    origin = error.__traceback__
-    while origin is not None and origin.tb_next is not None:
-        origin = origin.tb_next
-    module = origin.tb_frame.f_globals.get('__name__', '') if origin else ''
-
     if is_disk_full(error):
         return _describe_full_disk(error)
     if isinstance(error, _PATH_ERRORS) and error.filename is not None:
@@ -40,7 +36,8 @@ def describe_mistake(error: Exception) -> str | None:
         unknown = error.__cause__ and unknown_name(error.__cause__)
         return _one_line(str(error)) + (did_you_mean(*unknown) if unknown else '')
     unknown = unknown_name(error)
-    in_registry = module == 'mmengine.registry.build_functions'
+    modules = [at.f_globals.get('__name__') for at, _ in traceback.walk_tb(error.__traceback__)]
+    in_registry = modules[-1:] == ['mmengine.registry.build_functions']
     if unknown or (isinstance(error, (KeyError, TypeError)) and in_registry):
         # An unknown type, or arguments that do not match its signature.
         cause = re.split(r' Please check whether| Did you mean', str(error.args[0]))[0].rstrip('.')

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from mmengine.dataset import ClassBalancedDataset, Compose, ConcatDataset, RepeatDataset
@@ -19,20 +20,14 @@ FILE_KEYS = ('img_path', 'filename', 'frame_dir', 'video_path', 'audio_path', 'l
 _STOCK_WRAPPERS = (ConcatDataset, RepeatDataset, ClassBalancedDataset, _SlicedDataset)
 
 
-def _inner_attributes(dataset: Any) -> dict[str, Any]:
-    """The attributes that hold a wrapped data set, or a list of them."""
-    attributes = getattr(dataset, '__dict__', {})
-    return {
-        name: attributes[name]
-        for name in _INNER_NAMES
-        if hasattr(attributes.get(name), '__getitem__')
-    }
-
-
 def inner_datasets(dataset: Any) -> list[Any]:
     """The data sets that this one wraps directly."""
-    found = _inner_attributes(dataset).items()
-    return [inner for name, held in found for inner in (held if name == 'datasets' else [held])]
+    found = []
+    for name in _INNER_NAMES:
+        held: Any = getattr(dataset, '__dict__', {}).get(name)
+        if hasattr(held, '__getitem__'):
+            found.extend(held if name == 'datasets' else [held])
+    return found
 
 
 def walk_datasets(dataset: Any) -> list[Any]:
@@ -101,17 +96,13 @@ def pipeline_switches(hooks: list[Any], epochs: int) -> Iterator[tuple[str, Call
             if hook.num_last_epochs >= 0 and specs:
                 yield names[0], partial(_replace_pipeline, specs)
             elif hook.num_last_epochs >= 0 and hasattr(hook, 'skip_type_keys'):
-                yield names[0], partial(_skip_transforms, hook.skip_type_keys)
+                yield names[0], methodcaller('update_skip_type_keys', hook.skip_type_keys)
         elif 'PipelineSwitchHook' in names and hook.switch_epoch < epochs:
             yield names[0], partial(_replace_pipeline, hook.switch_pipeline)
         elif 'SwitchRecipeHook' in names:
             for epoch, recipe in hook.schedule.items():
                 if 'train_pipeline' in recipe and epoch <= epochs:
                     yield names[0], partial(_replace_every_pipeline, recipe['train_pipeline'])
-
-
-def _skip_transforms(names: Any, dataset: Any) -> None:
-    dataset.update_skip_type_keys(names)
 
 
 def _replace_pipeline(specs: Any, dataset: Any) -> None:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from mmengine.optim import OptimWrapperDict
@@ -40,26 +38,13 @@ def accumulation_of(optim_wrapper: Any) -> int:
     return max(wrapper._accumulative_counts for wrapper in wrappers_of(optim_wrapper))
 
 
-@contextmanager
-def _quiet(logger: logging.Logger) -> Iterator[None]:
-    """Optimizer constructors log a line per parameter, and the user has seen those."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logger.addFilter(drop)
-    try:
-        yield
-    finally:
-        logger.removeFilter(drop)
-
-
 def build_optimizers(runner: Runner, recipe: Mapping[str, Any]) -> Any:
     """The wrapper that ``Runner.train`` would build from ``recipe``, before any scheduler."""
     with (
         Patch(runner, 'param_schedulers', None),
         Patch(runner, '_train_dataloader', recipe['train_dataloader']),
-        _quiet(runner.logger),
+        # Optimizer constructors log a line per parameter, and the user has seen those.
+        Patch(runner.logger, 'disabled', True),
     ):
         optim_wrapper = runner.build_optim_wrapper(copy_tree(recipe['optim_wrapper']))
         runner.scale_lr(optim_wrapper, recipe.get('auto_scale_lr'))

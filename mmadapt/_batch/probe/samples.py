@@ -113,12 +113,10 @@ def _measure(index: Any, data: Any) -> Sample:
 def _parts(node: Any, *, annotations: bool = True) -> Iterator[Any]:
     yield node
     children: Any = ()
-    if isinstance(node, Mapping):
+    if isinstance(node, Mapping) or (annotations and isinstance(node, BaseDataElement)):
         children = node.values()
     elif isinstance(node, (list, tuple)):
         children = node
-    elif annotations and isinstance(node, BaseDataElement):
-        children = node.values()
     elif annotations:  # mmdet's mask and box structures
         children = [getattr(node, name) for name in ('masks', 'tensor') if hasattr(node, name)]
     for child in children:
