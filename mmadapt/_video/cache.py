@@ -19,8 +19,7 @@ from mmadapt._video.policy.budget import Budget
 from mmadapt._video.policy.compression import compression_pays
 from mmadapt._video.storage import formats, record
 from mmadapt._video.storage.formats import Clip, Codec
-from mmadapt._video.storage.layout import footprint
-from mmadapt._video.storage.store import Address
+from mmadapt._video.storage.layout import Address, footprint
 
 # Crops vary in size, so it takes several to estimate a record's.
 _SIZE_DRAWS = 12

@@ -16,8 +16,7 @@ from mmadapt._video.pipeline.json_values import digest
 from mmadapt._video.policy.budget import Budget
 from mmadapt._video.storage import record
 from mmadapt._video.storage.formats import Clip
-from mmadapt._video.storage.layout import footprint
-from mmadapt._video.storage.store import Address
+from mmadapt._video.storage.layout import Address, footprint
 from mmadapt._video.storage.yuv import YuvStack
 
 # Building a proxy costs ten samples' decodes, so it must not be built only to find no room.

@@ -17,7 +17,7 @@ from mmadapt._video.policy.windows import mean_window, phase
 from mmadapt._video.storage import layout
 from mmadapt._video.storage.folder import OVERHEAD_BYTES, FolderStore
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.store import Address
+from mmadapt._video.storage.layout import Address
 
 _REFRESH_SECONDS = 0.25
 _RETRY_SECONDS = 30.0

@@ -20,15 +20,8 @@ import numpy as np
 
 from mmadapt._video.storage import layout, version
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.layout import BLOCK_BYTES, footprint
-from mmadapt._video.storage.ledger import (
-    MAX_LEDGER_BYTES,
-    Ledger,
-    locked_ledger,
-    peek_jobs,
-    take_lock,
-)
-from mmadapt._video.storage.store import Address
+from mmadapt._video.storage.layout import BLOCK_BYTES, Address, footprint
+from mmadapt._video.storage.ledger import MAX_LEDGER_BYTES, Ledger, locked_ledger, take_lock
 
 # The ledger at its largest, the lock file, the version file, and the two folders above them.
 OVERHEAD_BYTES = MAX_LEDGER_BYTES + 5 * BLOCK_BYTES
@@ -118,9 +111,10 @@ class FolderStore:
                     file.truncate(buffer.size)
                 file.write(buffer.data)
             with self._ledger() as (ledger, used):
-                replaced = _size_of(path)
+                with suppress(FileNotFoundError):
+                    used -= footprint(os.lstat(path).st_size)  # of the record that it replaces
                 os.replace(temporary, path)
-                ledger.set_used(used - footprint(replaced))
+                ledger.set_used(used)
         except FileNotFoundError:
             return False  # Evicted or cleared while it was being written.
         except OSError:
@@ -171,7 +165,10 @@ class FolderStore:
             return version.claim(self.root)
 
     def peek_jobs(self) -> list[Job]:
-        return peek_jobs(self.ledger_path)
+        """The jobs, for a reader that may not write to the folder."""
+        with suppress(OSError), open(self.ledger_path, 'rb') as file:
+            return Ledger(file.fileno()).jobs()
+        return []
 
     def disk_room(self) -> int:
         """What the disk can give, short of the space that checkpoints and logs will need."""
@@ -234,19 +231,17 @@ class FolderStore:
 
     def _recount(self, ledger: Ledger, abandoned_seconds: float) -> int:
         start = time.time()
-        used = OVERHEAD_BYTES
-        for namespace in layout.list_namespaces(self.root):
+        used = OVERHEAD_BYTES + BLOCK_BYTES * len(layout.list_namespaces(self.root))
+        for namespace, epoch in self.epochs():
             used += BLOCK_BYTES
-            for epoch in layout.list_epochs(self.root, namespace):
-                used += BLOCK_BYTES
-                for entry in layout.list_files(self.root, namespace, epoch):
-                    with suppress(FileNotFoundError):
-                        stat = entry.stat()
-                        unfinished = entry.name.endswith(layout.TEMPORARY_SUFFIX)
-                        if unfinished and start - stat.st_mtime >= abandoned_seconds:
-                            os.unlink(entry.path)
-                        else:
-                            used += footprint(stat.st_size)
+            for entry in layout.list_files(self.root, namespace, epoch):
+                with suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    unfinished = entry.name.endswith(layout.TEMPORARY_SUFFIX)
+                    if unfinished and start - stat.st_mtime >= abandoned_seconds:
+                        os.unlink(entry.path)
+                    else:
+                        used += footprint(stat.st_size)
         ledger.recount_at = int(start + (time.time() - start) / _RECOUNT_SHARE)
         ledger.set_used(used)
         return used
@@ -254,10 +249,3 @@ class FolderStore:
 
 def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _size_of(path: str) -> int:
-    try:
-        return os.lstat(path).st_size
-    except FileNotFoundError:
-        return 0

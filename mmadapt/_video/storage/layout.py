@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 ROOT_NAME = 'mmadapt-frames'
 RECORD_SUFFIX = '.safetensors'
@@ -16,6 +17,14 @@ _FILE = re.compile(r'[0-9]+\.(safetensors|[0-9a-f]{12}\.(tmp|read))')
 
 BLOCK_BYTES = 4096
 _ENTRY_BYTES = 256
+
+
+class Address(NamedTuple):
+    """How the cache and its policy name a record in the store."""
+
+    namespace: str
+    epoch: int
+    sample: int
 
 
 def footprint(size: int) -> int:

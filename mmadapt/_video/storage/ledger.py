@@ -44,7 +44,7 @@ def take_lock(descriptor: int, byte: int, seconds: float) -> bool:
 
 
 class Ledger:
-    """The open, locked file: a line with the bytes in use, then the jobs as JSON.
+    """The open file: a line with the bytes in use, then the jobs as JSON. Writers hold its lock.
 
     Attributes:
         used: An upper bound on the bytes in use, or None if the files have to be counted.
@@ -66,7 +66,13 @@ class Ledger:
         os.pwrite(self._descriptor, line.ljust(_HEAD_BYTES - 1) + b'\n', 0)
 
     def jobs(self) -> list[Job]:
-        return _parse_jobs(os.pread(self._descriptor, MAX_LEDGER_BYTES, _HEAD_BYTES))
+        jobs = []
+        # Live jobs announce themselves again within seconds.
+        with suppress(TypeError, ValueError):
+            for entry in json.loads(os.pread(self._descriptor, MAX_LEDGER_BYTES, _HEAD_BYTES)):
+                with suppress(AttributeError, TypeError):
+                    jobs.append(_from_entry(entry))
+        return jobs
 
     def set_jobs(self, jobs: list[Job]) -> None:
         """Store the jobs, less the longest silent ones if they do not all fit."""
@@ -90,25 +96,6 @@ def locked_ledger(path: str) -> Iterator[Ledger]:
                 return
         finally:
             os.close(descriptor)
-
-
-def peek_jobs(path: str) -> list[Job]:
-    """The jobs, for a reader that may not write to the folder."""
-    try:
-        with open(path, 'rb') as file:
-            return _parse_jobs(file.read(MAX_LEDGER_BYTES)[_HEAD_BYTES:])
-    except OSError:
-        return []
-
-
-def _parse_jobs(text: bytes) -> list[Job]:
-    jobs = []
-    # Live jobs announce themselves again within seconds.
-    with suppress(TypeError, ValueError):
-        for entry in json.loads(text):
-            with suppress(AttributeError, TypeError):
-                jobs.append(_from_entry(entry))
-    return jobs
 
 
 def _to_entry(job: Job) -> dict:

@@ -30,7 +30,7 @@ from mmadapt._video.policy.windows import mean_window, window_length
 from mmadapt._video.storage.folder import FolderStore
 from mmadapt._video.storage.formats import Codec, Format
 from mmadapt._video.storage.jobs import Job
-from mmadapt._video.storage.store import Address
+from mmadapt._video.storage.layout import Address
 
 BUDGET_EPOCHS = 3.5
 RECORD_BYTES = 8 * 224 * 224 * 3

@@ -1,9 +1,0 @@
-"""How the cache and its policy name a record in the store."""
-
-from typing import NamedTuple
-
-
-class Address(NamedTuple):
-    namespace: str
-    epoch: int
-    sample: int
