@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,15 +19,12 @@ class Source:
         self.path = filename + '.mp4' if adds_suffix else filename
         self._opener = opener
         # Taken before the bytes are read, so a change in between cannot pass for no change.
-        self.stamp = self._stat() if opener.io_backend == 'disk' else ''
-
-    def _stat(self) -> str:
-        try:
-            stat = os.stat(self.path)
-        except OSError:
-            return ''
-        # Tools can set mtime back, but not ctime.
-        return f'{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}'
+        self.stamp = ''
+        if opener.io_backend == 'disk':
+            with suppress(OSError):
+                stat = os.stat(self.path)
+                # Tools can set mtime back, but not ctime.
+                self.stamp = f'{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}'
 
     @cached_property
     def data(self) -> bytes:

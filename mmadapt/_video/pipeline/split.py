@@ -69,7 +69,9 @@ class SplitPipeline:
     def __init__(self, dataset: Any, *, once: bool, match_stock: bool = False) -> None:
         transforms, self.backend = _video_transforms(dataset)
         self.dataset, self.match_stock = dataset, match_stock
-        self.repeats = _is_repeat_aug(dataset)
+        module = sys.modules.get('mmaction.datasets.repeat_aug_dataset')
+        repeat_aug: Any = getattr(module, 'RepeatAugDataset', None)
+        self.repeats = bool(repeat_aug) and type(dataset).prepare_data is repeat_aug.prepare_data
         self.has_own_code = not reads_like(dataset, BaseDataset) or not (
             self.repeats or type(dataset).prepare_data is BaseDataset.prepare_data
         )
@@ -91,7 +93,7 @@ class SplitPipeline:
         self.fingerprint = [*self._described, match_stock]
         if self.repeats:
             options = [dataset.num_repeats, dataset.sample_once]
-            self.fingerprint.append([_source_digest(_repeat_aug_class()), options])
+            self.fingerprint.append([_source_digest(repeat_aug), options])
         self.storable = not once or _is_deterministic(self.sampler)
 
     def is_current(self) -> bool:
@@ -156,16 +158,6 @@ def _video_transforms(dataset: Any) -> tuple[list[Any], Backend]:
     if backend.library == 'cv2' and transforms[0].io_backend != 'disk':
         raise UnsupportedPipelineError("OpenCVInit needs io_backend='disk' for it")
     return transforms, backend
-
-
-def _repeat_aug_class() -> Any:
-    module = sys.modules.get('mmaction.datasets.repeat_aug_dataset')
-    return getattr(module, 'RepeatAugDataset', None)
-
-
-def _is_repeat_aug(dataset: Any) -> bool:
-    kind = _repeat_aug_class()
-    return kind is not None and type(dataset).prepare_data is kind.prepare_data
 
 
 def _is_deterministic(sampler: Any) -> bool:
