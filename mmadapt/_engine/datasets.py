@@ -22,7 +22,7 @@ _STOCK_WRAPPERS = (ConcatDataset, RepeatDataset, ClassBalancedDataset, _SlicedDa
 
 def inner_datasets(dataset: Any) -> list[Any]:
     """The data sets that this one wraps directly."""
-    found = []
+    found: list[Any] = []
     for name in _INNER_NAMES:
         held: Any = getattr(dataset, '__dict__', {}).get(name)
         if hasattr(held, '__getitem__'):

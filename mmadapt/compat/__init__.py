@@ -7,14 +7,12 @@ None imports a toolbox. ``APPLIED`` describes the ones that apply to this enviro
 from __future__ import annotations
 
 import multiprocessing
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.config import ConfigDict
-from mmengine.device import get_device
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 
