@@ -101,15 +101,32 @@ class _Plain:
 
 class _Lossless:
     def encode(self, frames: Frames, quality: int) -> Encoded:
-        whole = frames if isinstance(frames, YuvStack) else np.array(frames)
-        return [_compress(whole)], dict(pixels_xxh3=_pixel_hash(whole))
+        import av
+
+        if isinstance(frames, YuvStack):
+            tall = frames.frame()
+        else:
+            frames = np.array(frames)
+            image = frames.reshape(-1, *frames.shape[2:])
+            tall = convert(av.VideoFrame.from_ndarray(image, 'rgb24'), 'gbrp')
+        encoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'w')
+        encoder.width, encoder.height, encoder.pix_fmt = tall.width, tall.height, tall.format.name
+        encoder.time_base, encoder.thread_count = Fraction(1), 1
+        encoder.options = {'pred': 'gradient'}
+        (packet,) = encoder.encode(tall) + encoder.encode(None)
+        return [np.frombuffer(packet, np.uint8)], dict(pixels_xxh3=_pixel_hash(frames))
 
     def decode(self, data: np.ndarray, notes: dict[str, Any], stack: YuvStack | None) -> Frames:
-        tall = _decompress(data, notes['shape'])
+        import av
+
+        shape = notes['shape']
+        decoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'r')
+        decoder.width, decoder.height, decoder.thread_count = shape[2], shape[0] * shape[1], 1
+        (tall,) = decoder.decode(packet_of(data))
         frames: Any = stack
         if stack is None:
             rgb = np.ascontiguousarray(convert(tall, 'rgb24').to_ndarray())
-            frames = rgb.reshape(notes['shape'])
+            frames = rgb.reshape(shape)
         else:
             stack.fill_from(tall)
         if _pixel_hash(frames) != notes['pixels_xxh3']:
@@ -182,31 +199,6 @@ def _grey_images(stack: YuvStack) -> list[np.ndarray]:
         for image in (luma, chroma)
         for top in range(0, len(image), _MAX_JPEG_ROWS)
     ]
-
-
-def _compress(frames: YuvStack | np.ndarray) -> np.ndarray:
-    import av
-
-    if isinstance(frames, YuvStack):
-        tall = frames.frame()
-    else:
-        image = frames.reshape(-1, *frames.shape[2:])
-        tall = convert(av.VideoFrame.from_ndarray(image, 'rgb24'), 'gbrp')
-    encoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'w')
-    encoder.width, encoder.height, encoder.pix_fmt = tall.width, tall.height, tall.format.name
-    encoder.time_base, encoder.thread_count = Fraction(1), 1
-    encoder.options = {'pred': 'gradient'}
-    (packet,) = encoder.encode(tall) + encoder.encode(None)
-    return np.frombuffer(packet, np.uint8)
-
-
-def _decompress(data: np.ndarray, shape: list[int]) -> Any:
-    import av
-
-    decoder: Any = av.CodecContext.create(Codec.LOSSLESS.value, 'r')
-    decoder.width, decoder.height, decoder.thread_count = shape[2], shape[0] * shape[1], 1
-    (tall,) = decoder.decode(packet_of(data))
-    return tall
 
 
 def packet_of(data: np.ndarray) -> Any:
