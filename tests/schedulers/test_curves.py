@@ -274,8 +274,6 @@ def test_values_as_a_command_line_spells_them():
 )
 def test_a_schedule_that_cannot_span_the_run_says_so(cfg, warning, monkeypatch):
     logged = []
-    monkeypatch.setattr(
-        'mmadapt._schedulers.warmup.print_log', lambda text, **_: logged.append(text)
-    )
+    monkeypatch.setattr('mmadapt._schedulers.base.print_log', lambda text, **_: logged.append(text))
     trace([dict(type=COSINE, **cfg)], 3)
     assert [warning in text for text in logged] == ([True] if warning else [])
