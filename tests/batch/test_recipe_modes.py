@@ -352,6 +352,20 @@ def test_where_nothing_exact_fits_auto_goes_on_and_exact_stops(tmp_path, device)
     assert 'BatchNorm sees 2 samples at a time, not 4' in run.log
 
 
+def test_a_batch_norm_that_needs_two_samples_gets_them_or_is_named(tmp_path):
+    cfg = long_recipe(auto_scale_lr=None)
+    cfg.train_dataloader.batch_size = 1
+    run = Run(with_hook(cfg, mode='auto', base_batch_size=2), tmp_path / 'auto')
+    assert plan_of(run) == (2, [])
+    eight = dict(base_batch_size=8)
+    for options in (dict(), dict(eight, mode='exact'), dict(eight, max_batch_size=1)):
+        with pytest.raises(AdaptError, match='A BatchNorm of the model cannot train') as caught:
+            Run(with_hook(cfg, **{'mode': 'auto', **options}), tmp_path / 'refused')
+        assert 'memory' not in str(caught.value)
+    cfg.train_dataloader.batch_size = 2
+    assert_weights(run, Run(cfg, tmp_path / 'stock').runner.model.state_dict())
+
+
 def test_smaller_pieces_keep_the_scale_of_a_summed_loss(tmp_path, device):
     cfg = long_recipe(dict(norm='LN', loss='sum'))
     expected = Run(with_hook(cfg, mode='exact'), tmp_path / 'exact').runner.model.state_dict()

@@ -25,6 +25,8 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy
 
+_NEEDS_TWO = 'A BatchNorm of the model cannot train on one sample'
+
 
 def choose_plan(
     run: RunnerView, meter: Meter, options: Options, earlier: Decision | None = None
@@ -40,8 +42,17 @@ def choose_plan(
 
     with trials_for(run, meter, options) as trials:
         smallest = first_size([n for n in sizes if n <= target.batch_size] or sizes)
+        if refuses_one := smallest == 1 and trials.needs_two_samples():
+            if not (sizes := sizes[1:]):
+                raise AdaptError(_needs_two(share))
+            smallest = sizes[0]
         trials.warm_up(smallest)
         traits = trials.examine(smallest)
+        if refuses_one and options.mode == 'exact' and not traits.sync_norm:
+            raise AdaptError(
+                f"{_NEEDS_TWO}, which is what each of the recipe's devices has. Raise batch_size, "
+                "or use mode='auto', which takes larger pieces."
+            )
         loader_options = trials.hold_batches_of(share)
         run.logger.info(explanation.HEADER)
         search = _search(run, trials, traits, share)
@@ -74,6 +85,15 @@ def choose_plan(
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
+
+
+def _needs_two(share: int) -> str:
+    if share == 1:
+        return (
+            f'{_NEEDS_TWO}, and the global batch gives each rank no more. Raise batch_size or '
+            'base_batch_size.'
+        )
+    return f'{_NEEDS_TWO}, and max_batch_size or the model rules out a larger piece.'
 
 
 def _search(run: RunnerView, trials: Trials, traits: Traits, share: int) -> PlanSearch:

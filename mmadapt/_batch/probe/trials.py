@@ -54,6 +54,10 @@ class Trials:
         on_every_rank(self._load_samples)
         self.host_caps = [cap for caps in on_every_rank(self._host_caps) for cap in caps]
 
+    def needs_two_samples(self) -> bool:
+        """Whether a BatchNorm refuses a lone sample."""
+        return any(on_every_rank(self._needs_two_samples_here))
+
     def warm_up(self, size: int) -> None:
         """Take a first step, and then read the limit and the baseline. Call it before a trial."""
         states = on_every_rank(partial(self._warm_up_here, size))
@@ -205,6 +209,9 @@ class Trials:
         self._meter.release()
         available = self._meter.available_bytes()
         return min(available, self._options.memory_limit or available)
+
+    def _needs_two_samples_here(self) -> bool:
+        return self._sandbox.train(self._batches(1)[:1], self._read_limit(), 0).needs_two_samples
 
     def _warm_up_here(self, size: int) -> tuple[int, int]:
         # The first step grows the CUDA context, so the limit is read again after it.
