@@ -6,7 +6,7 @@ from mmengine.registry import MODELS
 from mmadapt._batch.adapt.built_objects import per_batch_settings
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
-from tests.integration import recipes
+from tests.integration import four_ranks, recipes
 
 
 def check_same_as_adapted(cfg, tmp_path, **options):
@@ -180,3 +180,30 @@ def test_an_upstream_recipe_gets_no_warning_of_its_state_rules_or_loss(tmp_path,
     log = Run(with_hook(cfg, max_scale=2, rules=dict(Trace={})), tmp_path).log
     complaints = ('cannot restore', 'no rule', 'The loss', 'without a child')
     assert [line for line in log.splitlines() if any(words in line for words in complaints)] == []
+
+
+def rtmdet(digits):
+    cfg = recipes.upstream(
+        'mmdet',
+        'rtmdet/rtmdet_l_8xb32-300e_coco.py',
+        model=dict(
+            backbone=dict(widen_factor=0.125, deepen_factor=0.1),
+            neck=dict(in_channels=[32, 64, 128], out_channels=16, num_csp_blocks=1),
+            bbox_head=dict(in_channels=16, feat_channels=16, stacked_convs=1, num_classes=10),
+        ),
+        train_cfg=dict(max_epochs=1),
+    )
+    cfg.train_dataloader.dataset = dict(recipes.scenes(digits, four_ranks.DETECT), indices=16)
+    cfg.train_dataloader.pin_memory = False
+    cfg.model.bbox_head.exp_on_reg = False  # as in RTMDet-s, whose first boxes are points
+    cfg.custom_hooks, cfg.param_scheduler, cfg.auto_scale_lr = [], None, None
+    return cfg
+
+
+def test_rtmdets_loss_is_a_mean_though_its_divisor_starts_at_the_floor(tmp_path, digits):
+    full = Run(with_hook(rtmdet(digits), max_scale=4), tmp_path / 'full')
+    assert (full.record['batch_size'], full.record['lr_factor']) == (16, 2)
+    assert 'The loss' not in full.log
+    exact = Run(with_hook(rtmdet(digits), mode='exact', base_batch_size=16), tmp_path / 'exact')
+    plan = exact.record['plan']
+    assert (plan['loss_weight'], plan['shared_normalizers']) == (1, 'per_device')

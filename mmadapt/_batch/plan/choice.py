@@ -11,6 +11,7 @@ from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
 from mmadapt._batch.plan import differences, explanation
 from mmadapt._batch.plan.fastest import PlanSearch, PlanTrial, Remedies, faster
+from mmadapt._batch.plan.hook import PER_DEVICE
 from mmadapt._batch.plan.target import new_batch, resumed_batch
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.traits import Traits
@@ -162,6 +163,9 @@ def _choose_fastest(
 
 def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -> dict[str, Any]:
     """The arguments of StepPlanHook."""
+    shared: bool | str = traits.shared_normalizers and best.piece_size < share
+    if traits.divides_by_normalizers and best.piece_size != target.batch_size:
+        shared = PER_DEVICE
     return dict(
         global_batch_size=target.global_batch_size,
         piece_size=best.piece_size,
@@ -169,6 +173,6 @@ def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -
         remedies=[str(remedy) for remedy in best.remedies],
         loss_weight=differences.loss_weight(traits, target, best.piece_size),
         loss_counts_ranks=traits.loss_counts_ranks,
-        shared_normalizers=traits.shared_normalizers and best.piece_size < share,
+        shared_normalizers=shared,
         per_device_state=not traits.collectives,
     )

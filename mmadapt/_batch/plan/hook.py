@@ -31,6 +31,8 @@ from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
 from mmadapt._step.virtual_ranks.state import DeviceStates
 from mmadapt._step.virtual_ranks.step import VirtualRanksStep
 
+PER_DEVICE = 'per_device'
+
 
 @HOOKS.register_module()
 class StepPlanHook(Resumable):
@@ -49,6 +51,8 @@ class StepPlanHook(Resumable):
         loss_counts_ranks: The model multiplies its loss by the number of ranks. It is made up to
             the number of the recipe's devices.
         shared_normalizers: Average mmdet's ``reduce_mean`` over the pieces, in a first pass.
+            ``'per_device'`` also scales it, and the loss, to one of the recipe's devices. That
+            suits a loss whose every term is a sum over such a mean, whatever floor the mean has.
         per_device_state: Give each piece buffers of its own, as each device has.
     """
 
@@ -64,7 +68,7 @@ class StepPlanHook(Resumable):
         remedies: Sequence[str] | str = (),
         loss_weight: float = 1.0,
         loss_counts_ranks: bool = False,
-        shared_normalizers: bool = False,
+        shared_normalizers: bool | str = False,
         per_device_state: bool = True,
     ) -> None:
         self._global_batch_size = whole_number(global_batch_size, 'global_batch_size')
@@ -78,6 +82,11 @@ class StepPlanHook(Resumable):
         if parse_flag(loss_counts_ranks, 'loss_counts_ranks'):
             self._loss_weight *= self._global_batch_size / self._recipe_batch_size
             self._loss_weight /= get_world_size()
+        self._normalizer_scale = 1.0
+        if shared_normalizers == PER_DEVICE:
+            self._normalizer_scale = self._recipe_batch_size / self._piece_size
+            self._loss_weight *= self._normalizer_scale
+            shared_normalizers = True
         self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
         self._per_device_state = parse_flag(per_device_state, 'per_device_state')
         self._step: VirtualRanksStep | None = None
@@ -119,6 +128,7 @@ class StepPlanHook(Resumable):
             self._states,
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
+            normalizer_scale=self._normalizer_scale,
         )
         check_plan(runner)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -17,8 +17,10 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt import _torch
+from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dropout
 from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
+from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
 
@@ -46,6 +48,7 @@ class Traits:
         sync_norm_works: Whether that is still one here.
         unsplittable: Why the step cannot run in pieces, if it cannot.
         shared_normalizers: Whether it calls mmdet's ``reduce_mean``.
+        divides_by_normalizers: Whether every term of the loss is a sum over one of those.
         collectives: The other functions through which it deals with the ranks.
         loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
         histories: Lists that grow at each step.
@@ -59,6 +62,7 @@ class Traits:
     sync_norm_works: bool = False
     unsplittable: str = ''
     shared_normalizers: bool = False
+    divides_by_normalizers: bool = False
     collectives: list[str] = field(default_factory=list)
     loss_counts_ranks: bool = False
     histories: list[str] = field(default_factory=list)
@@ -94,11 +98,8 @@ def examine(
         traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
     if traits.unsplittable:
         return
-    for module in model.modules():
-        if 'Drop' in type(module).__name__:
-            module.eval()  # Their noise would hide small differences between losses.
-
-    losses = _Losses(model, optim_wrapper, batch_of)
+    turn_off_dropout(model)
+    losses = Losses(model, optim_wrapper, batch_of)
     first, second = range(size), range(size, 2 * size)
     with _watching_ranks(model) as called:
         once = losses(first)
@@ -115,7 +116,7 @@ def examine(
     if _ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
         traits.loss_counts_ranks = True
         traits.collectives = sorted({*traits.collectives} - _ASKS_FOR_RANKS)
-    traits.loss = _how_loss_grows(once, again, losses([*first, *first]))
+    _find_growth(traits, losses, first, once, again)
     for norm in norms:
         norm.eval()
     traits.per_device = _find_per_device(traits, model, losses, first, second)
@@ -132,56 +133,7 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, _torch.BatchNorm) or _SYNCED in class_names(type(module))
 
 
-class _Losses:
-    """Runs the model's own ``train_step`` up to its loss."""
-
-    def __init__(self, model: nn.Module, optim_wrapper: Any, batch_of: BatchOf) -> None:
-        self._model, self._optim_wrapper, self._batch_of = model, optim_wrapper, batch_of
-        self._needs_graph = False
-        self.calls: Counter[str] = Counter()
-        self.input_shape: Any = None
-
-    def __call__(self, positions: Sequence[int]) -> dict[str, float]:
-        """The terms that the step logs, with the whole under ``''``."""
-        try:
-            return self._step(positions)
-        except RuntimeError as error:
-            if self._needs_graph or 'grad' not in str(error):
-                raise
-        self._needs_graph = True  # It differentiates inside its forward pass.
-        return self._step(positions)
-
-    def _step(self, positions: Sequence[int]) -> dict[str, float]:
-        self.calls.clear()
-        terms = {}
-
-        def noting(name: str) -> Callable[..., None]:
-            def note(loss: Any = None, *_: Any, **__: Any) -> None:
-                self.calls[name] += 1
-                if name == 'update_params' and loss is not None:
-                    terms[''] = float(loss.detach())
-
-            return note
-
-        def note_shape(module: nn.Module, args: tuple, kwargs: dict) -> None:
-            self.input_shape = getattr(kwargs.get('inputs', [*args, None][0]), 'shape', ())[1:]
-
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._needs_graph))
-            stack.enter_context(self._model.register_forward_pre_hook(note_shape, with_kwargs=True))
-            for name in ('update_params', 'backward', 'step', 'zero_grad'):
-                stack.enter_context(Patch(self._optim_wrapper, name, noting(name)))
-            step = type(self._model).train_step  # type: ignore[attr-defined]
-            log = step(self._model, self._batch_of(positions), self._optim_wrapper)
-        for name, value in (log or {}).items():
-            if 'loss' in name and torch.is_tensor(value) and value.numel() == 1:
-                terms[name] = float(value.detach())
-        return terms
-
-
-def _counts_ranks(
-    losses: _Losses, positions: range, once: dict[str, float], again: dict[str, float]
-) -> bool:
+def _counts_ranks(losses: Losses, positions: range, once: Terms, again: Terms) -> bool:
     """Whether the loss is twice as large when mmengine reports twice the ranks."""
     rank, world_size = get_dist_info()
     try:
@@ -192,9 +144,7 @@ def _counts_ranks(
     return _how_loss_grows(once, again, among_more) == 'sum'
 
 
-def _how_loss_grows(
-    once: dict[str, float], again: dict[str, float], doubled: dict[str, float]
-) -> str:
+def _how_loss_grows(once: Terms, again: Terms, doubled: Terms) -> str:
     """Each sample twice leaves a mean as it is, and BatchNorm's statistics too."""
     if '' not in once or not once['']:
         return 'other'
@@ -208,18 +158,51 @@ def _how_loss_grows(
     return 'mean' if not any(summed) and abs(growth - 1) <= tolerance else 'other'
 
 
+def _doubled_above_floors(
+    losses: Losses, positions: range, once: Terms, normalizer_scale: float = 1.0
+) -> Terms:
+    """What each sample twice would make of the terms ``once``, if no divisor were at a floor."""
+    try:
+        with above_floors(len(positions)):
+            single = losses(positions)
+        with above_floors(2 * len(positions), normalizer_scale):
+            double = losses([*positions, *positions])
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        single = double = {}  # It has some other use for a total.
+    return {
+        name: value * double.get(name, math.nan) / (single.get(name) or math.nan)
+        for name, value in once.items()
+    }
+
+
+def _find_growth(traits: Traits, losses: Losses, first: range, once: Terms, again: Terms) -> None:
+    loss = _how_loss_grows(once, again, losses([*first, *first]))
+    if loss != 'mean':
+        loss = _how_loss_grows(once, again, _doubled_above_floors(losses, first, once))
+    traits.loss = loss
+    if loss == 'mean' and traits.shared_normalizers:
+        held = _doubled_above_floors(losses, first, once, normalizer_scale=0.5)
+        traits.divides_by_normalizers = _how_loss_grows(once, again, held) == 'sum' and all(
+            value and held[name] / value > _SUMMED_GROWTH for name, value in once.items()
+        )
+
+
 def _find_per_device(
-    traits: Traits, model: nn.Module, losses: _Losses, first: range, second: range
+    traits: Traits, model: nn.Module, losses: Losses, first: range, second: range
 ) -> str:
     """Compare one batch with two devices that have half of it each, while BatchNorm is frozen."""
+    # Each half twice, since kernels for another batch size round otherwise, and AMP magnifies that.
+    devices = [*first, *first], [*second, *second]
     shared = normalizers.SharedNormalizers(model)
     if traits.shared_normalizers:
-        for half in (first, second):
+        for half in devices:
             with shared.collecting(len(half)):
                 losses(half)
         shared.reduce()
     halves, shapes = [], set()
-    for half in (first, second):
+    for half in devices:
         with shared.supplying(len(half)) if traits.shared_normalizers else nullcontext():
             halves.append(losses(half))
         shapes.add(losses.input_shape)
@@ -228,7 +211,7 @@ def _find_per_device(
     whole, again = (losses([*first, *second]) for _ in range(2))
     # Term by term, since a large one that is a plain mean would hide the others.
     for name in whole.keys() & again.keys() & halves[0].keys() & halves[1].keys():
-        expected = sum(half[name] for half in halves) / (1 if traits.loss == 'sum' else 2)
+        expected = sum(half[name] for half in halves) / 2
         tolerance = 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
         if abs(whole[name] - expected) > tolerance + 5 * abs(whole[name] - again[name]):
             return 'each device normalises its own loss'

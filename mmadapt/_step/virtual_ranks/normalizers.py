@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,10 +45,10 @@ class SharedNormalizers:
             yield
         self._pieces.append(values)
 
-    def reduce(self) -> None:
+    def reduce(self, scale: float = 1.0) -> None:
         if len({len(values) for values in self._pieces}) > 1:
             raise RuntimeError(_UNEVEN)
-        self._means = [torch.stack(values).mean(0) for values in zip(*self._pieces)]
+        self._means = [torch.stack(values).mean(0) * scale for values in zip(*self._pieces)]
         for mean in self._means:
             all_reduce(mean, op='mean')
 
@@ -70,23 +70,32 @@ class SharedNormalizers:
             with suppress(CannotRecoverError):
                 self._fraction = min(count_samples((args, kwargs), True) / count, 1.0)
 
-        def reduce(tensor: torch.Tensor, **_: Any) -> None:
+        def reduce(tensor: torch.Tensor) -> None:
             action(tensor)
             self._calls += 1
 
-        # Every head imports reduce_mean by name, but they all reach torch through its module.
-        job = SimpleNamespace(
-            is_available=lambda: True,
-            is_initialized=lambda: True,
-            get_world_size=lambda: 1,
-            all_reduce=reduce,
-            ReduceOp=torch.distributed.ReduceOp,
-        )
-        with ExitStack() as stack:
-            stack.enter_context(self._model.register_forward_pre_hook(start, with_kwargs=True))
-            if MODULE in sys.modules:
-                stack.enter_context(Patch(sys.modules[MODULE], 'dist', job))
+        with self._model.register_forward_pre_hook(start, with_kwargs=True), replaced(reduce):
             yield
+
+
+def replaced(reduce: Callable[[torch.Tensor], Any]) -> AbstractContextManager[None]:
+    """Have ``reduce_mean`` return what ``reduce`` makes of its argument, in place."""
+    if MODULE not in sys.modules:
+        return nullcontext()
+    # Every head imports reduce_mean by name, but they all reach torch through its module.
+    job = SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        get_world_size=lambda: 1,
+        all_reduce=lambda tensor, **_: reduce(tensor),
+        ReduceOp=torch.distributed.ReduceOp,
+    )
+    return Patch(sys.modules[MODULE], 'dist', job)
+
+
+def rescaled(scale: float) -> AbstractContextManager[None]:
+    """For a rank that has one piece, which holds ``1 / scale`` times a device's samples."""
+    return replaced(lambda tensor: all_reduce(tensor.mul_(scale), op='mean'))
 
 
 _UNEVEN = (

@@ -17,7 +17,7 @@ from mmadapt._state.backup import BatchBackup, GradientBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._step.micro_batches import merge_logs
 from mmadapt._step.virtual_ranks.collate import PieceCollate
-from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers
+from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers, rescaled
 from mmadapt._step.virtual_ranks.state import DeviceStates
 
 Step = Callable[[Any, Any], dict]
@@ -33,6 +33,7 @@ class VirtualRanksStep:
         states: The virtual ranks' own state.
         loss_weight: What the loss is multiplied by.
         shared_normalizers: Whether the model calls ``reduce_mean``.
+        normalizer_scale: What its results are multiplied by.
     """
 
     def __init__(
@@ -44,14 +45,19 @@ class VirtualRanksStep:
         *,
         loss_weight: float,
         shared_normalizers: bool,
+        normalizer_scale: float,
     ) -> None:
+        self._normalizer_scale = normalizer_scale
         self._model, self._plan, self._collate, self._states = model, plan, collate, states
         self._loss_weight, self._shared_normalizers = loss_weight, shared_normalizers
 
     def __call__(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
         if self._collate is None:
-            weight = self._loss_weight
-            with weighted(optim_wrapper, weight) if weight != 1 else nullcontext():
+            weight, scale = self._loss_weight, self._normalizer_scale
+            with (
+                weighted(optim_wrapper, weight) if weight != 1 else nullcontext(),
+                rescaled(scale) if scale != 1 else nullcontext(),
+            ):
                 return self._run(step, data, optim_wrapper)
         # The first rank goes last: it is the one whose state stays, and that takes the update.
         pieces = list(enumerate(self._collate.split(data)))[::-1]
@@ -106,7 +112,7 @@ class VirtualRanksStep:
                 ):
                     step(piece, optim_wrapper)
                 backup.restore()
-        normalizers.reduce()
+        normalizers.reduce(self._normalizer_scale)
         return normalizers
 
 
