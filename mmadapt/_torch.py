@@ -49,6 +49,11 @@ def is_parameter_or_its_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
+def is_inside_transform() -> bool:
+    """Whether ``torch.vmap`` or one of its kin is at work, whose tensors have no storage."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     """The same for all views of one storage, and unique while that lives."""
     return storage._cdata

@@ -205,6 +205,8 @@ class Recomputation:
             self._inner.add(block)
         if self.is_suspended or block in self._inner or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        if _torch.is_inside_transform():
+            return forward(*args, **kwargs)
         leaves = [x for x in leaves_of((args, kwargs)) if not isinstance(x, _PLAIN_VALUES)]
         takes_only_tensors = all(isinstance(x, torch.Tensor) and is_ordinary(x) for x in leaves)
         if not takes_only_tensors or self._is_in_models_own_checkpoint():
@@ -301,6 +303,7 @@ class Recomputation:
         finally:
             self._is_inside = was_inside
 
+    @_torch.disable_dynamo
     def _load(self, slot: _Slot) -> torch.Tensor:
         if slot.content is None and slot.segment is not None:
             self._segment, output = None, None

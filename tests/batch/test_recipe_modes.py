@@ -178,6 +178,10 @@ class OwnSampler(DefaultSampler):
         return super().__iter__()
 
 
+class Batches(torch.utils.data.BatchSampler):
+    pass
+
+
 class BlindSampler(OwnSampler):
     def __init__(self, **options):
         super().__init__(**options)
@@ -189,8 +193,9 @@ class BlindSampler(OwnSampler):
     [
         dict(collate_fn=dict(type=f'{HERE}.own_collate')),
         dict(sampler=dict(type=f'{HERE}.OwnSampler')),
+        dict(batch_sampler=dict(type=f'{HERE}.Batches', drop_last=False)),
     ],
-    ids=['collate', 'sampler'],
+    ids=['collate', 'sampler', 'batch sampler'],
 )
 def test_each_device_samples_and_collates_by_itself(tmp_path, monkeypatch, part):
     monkeypatch.setattr(toys.Trace, 'before_train_iter', Hook.before_train_iter)
@@ -269,6 +274,13 @@ def test_a_sync_bn_model_gets_its_global_batch_whole(tmp_path, loss):
     assert plan_of(run) == (16, [])
     # A sum over 4 samples, divided by 4, is their mean.
     assert_weights(run, emulate_devices(recipe(length=48), tmp_path, devices=1, size=16))
+
+
+@pytest.mark.parametrize('batch_sampler', [None, dict(type=f'{HERE}.Batches', drop_last=False)])
+def test_a_sync_bn_models_short_last_batch_is_padded_for_its_devices(tmp_path, batch_sampler):
+    cfg = recipe(dict(norm='SyncBN'), length=49)
+    cfg.train_dataloader.batch_sampler = batch_sampler
+    assert Run(with_hook(cfg, mode='exact'), tmp_path).trace.sizes == [16, 16, 16, 4] * 2
 
 
 @pytest.mark.parametrize(

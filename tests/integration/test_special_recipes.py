@@ -1,9 +1,12 @@
 """Upstream samplers, hooks, loops and models that keep a batch size of their own."""
 
 import pytest
+import torch
+from mmengine.logging import MessageHub
 from mmengine.registry import MODELS
 
 from mmadapt._batch.adapt.built_objects import per_batch_settings
+from mmadapt._batch.probe.largest_scale import pin_batch_augments
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import four_ranks, recipes
@@ -207,3 +210,12 @@ def test_rtmdets_loss_is_a_mean_though_its_divisor_starts_at_the_floor(tmp_path,
     exact = Run(with_hook(rtmdet(digits), mode='exact', base_batch_size=16), tmp_path / 'exact')
     plan = exact.record['plan']
     assert (plan['loss_weight'], plan['shared_normalizers']) == (1, 'per_device')
+
+
+def test_the_probe_pins_pp_yoloes_resize_of_a_list_to_its_largest_size():
+    resize = pytest.importorskip('mmyolo.models').PPYOLOEBatchRandomResize((32, 160))
+    MessageHub.get_instance('resize').update_info('iter', 0)
+    pin_batch_augments(resize)
+    for _ in range(4):
+        images, _ = resize([torch.zeros(3, 64, 48)] * 2, dict(bboxes_labels=torch.zeros(1, 6)))
+        assert images.shape == (2, 3, 160, 160)

@@ -139,6 +139,12 @@ class CheckpointsAround(Net):
         return checkpoint(super().body, x, use_reentrant=False)
 
 
+class MapsItsBlocks(Net):
+    def body(self, x):
+        x = torch.vmap(self.blocks[0].first)(x.view(8, -1, WIDTH)).view(x.shape)
+        return super().body(x)
+
+
 def layers():
     kinds = (lambda: nn.Linear(WIDTH, WIDTH), lambda: nn.BatchNorm1d(WIDTH), lambda: nn.ReLU(True))
     order = iter(kinds * 4)
@@ -158,6 +164,7 @@ MODELS = {
     'attention': lambda: Net(Attends),
     'gradient in forward': lambda: Net(TakesAGradient),
     'written weights': lambda: Net(WritesItsWeights),
+    'vmap': MapsItsBlocks,
     'scripted': lambda: Net(lambda: torch.jit.script(nn.Linear(WIDTH, WIDTH))),
 }
 
@@ -196,6 +203,20 @@ def test_gradients_buffers_and_later_draws_are_those_of_the_plain_step(name, aut
     expected = outcome(MODELS[name], **options)
     for remedy in REMEDIES:
         assert_same(outcome(MODELS[name], remedy, **options), expected)
+
+
+def test_a_compiled_step_can_be_recomputed():
+    def gradients(*remedies):
+        def step(x):
+            model(x).backward()
+
+        torch.manual_seed(0)
+        model = Net(depth=2)
+        with applied(model, *remedies):
+            torch.compile(step, backend='eager')(torch.randn(ROWS, WIDTH))
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_same(gradients('recompute 30%'), gradients())
 
 
 def activations_alive(*remedies, make_model=lambda: Net(depth=8)):

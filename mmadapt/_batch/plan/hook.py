@@ -129,13 +129,17 @@ class StepPlanHook(Resumable):
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
             normalizer_scale=self._normalizer_scale,
+            static_graph=getattr(runner.model, 'static_graph', False) is True,
         )
         check_plan(runner)
 
     def _build_loader(
         self, run: RunnerView, spec: Mapping[str, Any], pieces: int
     ) -> tuple[DataLoader, PieceCollate | None]:
-        loader = build_loader_of_ranks(run.runner, spec, run.loader(), pieces, self._piece_size)
+        merged, rest = divmod(self._piece_size, self._recipe_batch_size)
+        loader = build_loader_of_ranks(
+            run.runner, spec, run.loader(), pieces, self._piece_size, 1 if rest else merged
+        )
         if not is_stream(loader) and not len(loader):
             raise AdaptError(
                 f'The data set has no whole batch of {self._global_batch_size} samples, and '

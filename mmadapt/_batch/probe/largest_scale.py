@@ -70,8 +70,9 @@ def pin_batch_augments(model: nn.Module) -> None:
 
 
 def _use_largest_input_size(augment: Any, arguments: tuple[Any, ...]) -> None:
-    height, width = arguments[0].shape[-2:]
+    height, width = arguments[0][0].shape[-2:]  # PP-YOLOE's takes a list of images
     steps, divisor = max(augment._random_size_range), augment._size_divisor
+    augment._random_size_range = (steps, steps)  # PP-YOLOE's draws again before it resizes
     # The first iterations run at the pipeline's own size, which may be the larger.
     largest = (divisor * steps, divisor * int(width / height * steps))
     augment._input_size = max(largest, (height, width), key=math.prod)

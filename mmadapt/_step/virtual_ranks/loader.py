@@ -21,40 +21,53 @@ from torch.utils.data import DataLoader
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import with_batch_size
-from mmadapt._engine.keyed_loader import has_known_order, samples_like
+from mmadapt._engine.keyed_loader import has_known_order
 from mmadapt._engine.loader import index_sampler, is_stream, rebuild_loader
 from mmadapt._engine.patch import Patch
+from mmadapt._step.virtual_ranks.shared_order import share_order
 
 
 def build_loader_of_ranks(
-    runner: Runner, spec: Mapping[str, Any], old: DataLoader, ranks: int, size: int
+    runner: Runner, spec: Mapping[str, Any], old: DataLoader, ranks: int, size: int, merged: int = 1
 ) -> DataLoader:
-    """Build the loader of ``spec`` for ``ranks`` virtual ranks with ``size`` samples each."""
+    """Build the loader of ``spec`` for ``ranks`` virtual ranks with ``size`` samples each.
+
+    Each of them holds the batches of ``merged`` of the recipe's devices.
+    """
     loader = rebuild_loader(runner, with_batch_size(spec, ranks * size), old)
     rank, world_size = get_dist_info()
-    if ranks == 1 or is_stream(loader):  # A stream has no sampler, and its batches are dealt out.
+    devices = ranks * world_size * merged
+    if is_stream(loader):  # A stream has no sampler, and its batches are dealt out.
         return loader
-    if has_known_order(loader):
-        sampler: Any = loader.sampler
-        if samples_like(loader, DefaultSampler) and sampler.round_up:
-            each = math.ceil(len(sampler.dataset) / (ranks * world_size))
-            sampler.num_samples, sampler.total_size = each * ranks, each * ranks * world_size
+    if ranks == 1 or has_known_order(loader):
+        if devices > world_size:
+            _pad_for(devices, index_sampler(loader))
         return loader
     if 'sampler' not in spec:  # A built sampler is one rank's, so its batches are dealt out.
         return loader
 
-    def build_parts() -> list[DataLoader]:
+    def build_parts(count: int) -> list[DataLoader]:
         parts = []
-        for turn in range(ranks):
+        for turn in range(count):
             with as_rank(rank + turn * world_size, ranks * world_size):
                 parts.append(rebuild_loader(runner, with_batch_size(spec, size), old))
+            _pad_for(devices, index_sampler(parts[-1]))
         return parts
 
-    _check_that_ranks_differ(build_parts()[:2])
-    batches = _InterleavedBatches([part.batch_sampler for part in build_parts()])
+    _check_that_ranks_differ(build_parts(2))
+    parts = build_parts(ranks)
+    share_order([*map(index_sampler, parts)])
+    batches = _InterleavedBatches([part.batch_sampler for part in parts])
     # A DataLoader refuses a new sampler once it is built.
     vars(loader).update(batch_sampler=batches, sampler=batches.sampler, batch_size=None)
     return loader
+
+
+def _pad_for(devices: int, sampler: Any) -> None:
+    """Repeat as many samples as the recipe's samplers do to give its devices equal shares."""
+    if getattr(type(sampler), '__iter__', None) is DefaultSampler.__iter__ and sampler.round_up:
+        sampler.total_size = math.ceil(len(sampler.dataset) / devices) * devices
+        sampler.num_samples = sampler.total_size // sampler.world_size
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class VirtualRanksStep:
         loss_weight: What the loss is multiplied by.
         shared_normalizers: Whether the model calls ``reduce_mean``.
         normalizer_scale: What its results are multiplied by.
+        static_graph: DDP's option.
     """
 
     def __init__(
@@ -46,8 +47,9 @@ class VirtualRanksStep:
         loss_weight: float,
         shared_normalizers: bool,
         normalizer_scale: float,
+        static_graph: bool,
     ) -> None:
-        self._normalizer_scale = normalizer_scale
+        self._normalizer_scale, self._static_graph = normalizer_scale, static_graph
         self._model, self._plan, self._collate, self._states = model, plan, collate, states
         self._loss_weight, self._shared_normalizers = loss_weight, shared_normalizers
 
@@ -90,7 +92,7 @@ class VirtualRanksStep:
                 stack.enter_context(weighted(optim_wrapper, self._loss_weight / len(sizes)))
                 if rank:
                     stack.enter_context(self._states.as_rank(rank))
-                    stack.enter_context(_as_other_rank(optim_wrapper))
+                    stack.enter_context(_as_other_rank(optim_wrapper, self._static_graph))
                 if normalizers:
                     stack.enter_context(normalizers.supplying(count))
                 log = self._run(step, piece, optim_wrapper) or {}
@@ -117,10 +119,11 @@ class VirtualRanksStep:
 
 
 @contextmanager
-def _as_other_rank(optim_wrapper: Any) -> Iterator[None]:
+def _as_other_rank(optim_wrapper: Any, syncs: bool = False) -> Iterator[None]:
+    """A static graph cannot do without ``syncs``. Averaging a sum again leaves it as it is."""
     with (
         without_update(optim_wrapper, _refuse_own_update),
-        Patch(optim_wrapper, 'should_sync', lambda: False),
+        Patch(optim_wrapper, 'should_sync', lambda: syncs),
     ):
         yield
 
