@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -29,6 +30,8 @@ MODULE_HOOKS = (*FORWARD_HOOKS, '_backward_pre_hooks', '_backward_hooks')
 DDP_PRE_FORWARD, DDP_POST_FORWARD = '_pre_forward', '_post_forward'
 # The ProcessGroup methods behind all_gather_into_tensor and reduce_scatter_tensor.
 ALL_GATHER_INTO, REDUCE_SCATTER_FROM = '_allgather_base', '_reduce_scatter_base'
+# The dict that Tensor.register_hook fills, or None.
+gradient_hooks_of = operator.attrgetter('_backward_hooks')
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -156,13 +159,18 @@ def functional_collectives_refused(refusal: Callable[[str], Exception]) -> Itera
             setattr(space, name, functools.partial(refuse, name))
         yield
     finally:
-        for space, name, operator in replaced:
-            setattr(space, name, operator)
+        for space, name, original in replaced:
+            setattr(space, name, original)
 
 
 def default_store() -> Any:
     """The key-value store that the ranks met through."""
     return dist.distributed_c10d._get_default_store()
+
+
+def broadcast_buffers(ddp: Any) -> None:
+    """Give every rank the first one's buffers, as DDP does before a forward pass."""
+    ddp._sync_buffers()
 
 
 def delays_all_reduce(ddp: Any) -> bool:

@@ -31,18 +31,8 @@ class ModuleBackup:
     def __init__(
         self, module: nn.Module, on_host: bool = False, cache: dict[str, ObjectCopies] | None = None
     ) -> None:
-        self._module, root = module, type(module).__name__
-        children = {} if cache is None else dict(module.named_children())
-        self._objects = [ObjectCopies(Contents({root: module}, without=children.values()))]
-        for name, child in children.items():
-            assert cache is not None
-            if name not in cache or not cache[name].are_current(child):
-                cache[name] = ObjectCopies(Contents({f'{root}.{name}': child}, without=[module]))
-            self._objects.append(cache[name])
-
-        def found(kind: str) -> list[Any]:
-            return [*chain.from_iterable(getattr(part.contents, kind) for part in self._objects)]
-
+        self._module, self._objects = module, walk_parts(module, cache)
+        found = functools.partial(found_in, self._objects)
         self.parameters = [each for each in found('parameters') if each is not None]
         frozen = [each for each in self.parameters if not each.requires_grad]
         self._frozen = FrozenCopies(frozen + found('averaged'), on_host)
@@ -76,11 +66,11 @@ class ModuleBackup:
         return lost + self._restore_frozen()
 
     def restore(self) -> None:
-        _warn_of(self.try_to_restore())
+        warn_of_lost(self.try_to_restore())
 
     def restore_frozen(self) -> None:
         """Take back only the update that a momentum teacher makes in each forward pass."""
-        _warn_of(self._restore_frozen())
+        warn_of_lost(self._restore_frozen())
 
     def _restore_frozen(self) -> list[str]:
         lost = set(self._frozen.restore())
@@ -89,7 +79,25 @@ class ModuleBackup:
         return sorted(names.get(parameter, 'a frozen parameter') for parameter in lost)
 
 
-def _warn_of(names: Sequence[str]) -> None:
+def walk_parts(module: nn.Module, cache: dict[str, ObjectCopies] | None) -> list[ObjectCopies]:
+    """Copies of a module's objects. A ``cache`` spares the walk through unchanged children."""
+    root = type(module).__name__
+    if cache is None:
+        return [ObjectCopies(Contents({root: module}))]
+    children = {f'{root}.{name}': child for name, child in module.named_children()}
+    parts = {root: module, **children}
+    for name, part in parts.items():
+        if name not in cache or not cache[name].are_current(part):
+            without = children.values() if part is module else [module]
+            cache[name] = ObjectCopies(Contents({name: part}, without=without))
+    return [cache[name] for name in parts]
+
+
+def found_in(parts: Sequence[ObjectCopies], kind: str) -> list[Any]:
+    return [*chain.from_iterable(getattr(part.contents, kind) for part in parts)]
+
+
+def warn_of_lost(names: Sequence[str]) -> None:
     if names:
         _warn_once(MMLogger.get_current_instance(), ', '.join(names))
 

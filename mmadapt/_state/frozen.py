@@ -34,6 +34,8 @@ class _Original:
     has_moved: bool = False
 
 
+# A parameter, its memory, and what that held when it was first seen.
+Still = tuple[torch.Tensor, torch.Tensor, _Original]
 _originals = WeakIdKeyDictionary()
 
 
@@ -41,24 +43,33 @@ class FrozenCopies:
     """The values of parameters that are not trained, as of construction."""
 
     def __init__(self, parameters: list[torch.Tensor], on_host: bool) -> None:
-        large = [p for p in parameters if p.numel() > MOST_COPIED_ELEMENTS and has_checksum(p)]
-        self._still = [(p, p.data, original) for p, original in _find_still(large)]
-        still = {id(parameter) for parameter, *_ in self._still}
-        self.copies = TensorCopies((p for p in parameters if id(p) not in still), on_host)
+        self._still, others = find_still(parameters)
+        self.copies = TensorCopies(others, on_host)
 
     def restore(self) -> list[torch.Tensor]:
         """Returns those that have changed and have no copy."""
         self.copies.restore()
-        lost = []
         sums = checksums([parameter for parameter, *_ in self._still]).tolist()
-        for (parameter, data, original), checksum in zip(self._still, sums):
-            if checksum != original.checksum:
-                original.has_moved = True
-                if original.read is None:
-                    lost.append(parameter)
-                else:
-                    write_back(parameter, data, original.read())
-        return lost
+        moved = [each for each, checksum in zip(self._still, sums) if checksum != each[2].checksum]
+        for *_, original in moved:
+            original.has_moved = True
+        return put_back_moved(moved)
+
+
+def find_still(parameters: list[torch.Tensor]) -> tuple[list[Still], list[torch.Tensor]]:
+    """The large ones that have never moved, and all the others."""
+    large = [p for p in parameters if p.numel() > MOST_COPIED_ELEMENTS and has_checksum(p)]
+    still = {id(p): (p, p.data, original) for p, original in _find_still(large)}
+    return [*still.values()], [p for p in parameters if id(p) not in still]
+
+
+def put_back_moved(still: list[Still]) -> list[torch.Tensor]:
+    """Restore those that have been seen to move since. Returns those that have no copy."""
+    moved = [each for each in still if each[2].has_moved]
+    for parameter, data, original in moved:
+        if original.read is not None:
+            write_back(parameter, data, original.read())
+    return [parameter for parameter, _, original in moved if original.read is None]
 
 
 def _find_still(parameters: list[torch.Tensor]) -> list[tuple[torch.Tensor, _Original]]:

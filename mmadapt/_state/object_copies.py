@@ -8,7 +8,7 @@ import operator
 import pickle
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -22,6 +22,7 @@ from mmadapt._state.walk import Contents
 # An object with a larger pickle, such as a tokenizer, would slow every step down.
 _MOST_PICKLED_BYTES = 2**16
 _too_large_to_pickle: set[type] = set()
+ABSENT = object()
 
 
 class ObjectCopies:
@@ -38,23 +39,33 @@ class ObjectCopies:
         self.contents = contents
         self._namespaces = [*map(dict.copy, contents.namespaces)]
         self._dicts = [[*_base_of(each).items(each)] for each in contents.dicts]
-        self._collections = [*map(list, contents.collections)]
-        self._attributes = [read(holder) for holder, read in contents.attributes]
+        self.collections = [*map(list, contents.collections)]
+        self.attributes = [read(holder) for holder, read in contents.attributes]
         self.arrays = [(array, array.copy()) for array in contents.arrays]
-        self._generators = [*map(_generator_undo, contents.generators)]
+        self.generators = [*map(generator_undo, contents.generators)]
         self._iterators: dict[int, Any] = {}
-        self._pickles: list[tuple[Any, bytes | None]] = []
+        self.pickles: list[tuple[Any, bytes | None]] = []
         for value in contents.opaque:
             with suppress(Exception):
                 is_replaceable = not isinstance(contents.holder_of(value), (tuple, frozenset))
                 if isinstance(value, Iterator) and is_replaceable:
                     self._iterators[id(value)] = self._copy_iterator(value)
                     continue
-            self._pickles.append((value, _pickled(value, is_frequent)))
+            self.pickles.append((value, pickled(value, is_frequent)))
 
     @property
     def is_complete(self) -> bool:
-        return all(saved is not None for _, saved in self._pickles)
+        return all(saved is not None for _, saved in self.pickles)
+
+    def mappings(self) -> Iterator[tuple[dict, dict]]:
+        """Each namespace and dict, with what it held."""
+        yield from zip(self.contents.namespaces, self._namespaces)
+        yield from zip(self.contents.dicts, map(dict, self._dicts))
+        yield from ((each, {}) for each in self.contents.empty if isinstance(each, dict))
+
+    def holders(self) -> Iterator[Any]:
+        """Every object into which ``restore`` may write."""
+        return chain(self.contents.found.values(), self.contents.namespaces, self.contents.empty)
 
     def are_current(self, root: Any) -> bool:
         """Whether another walk would give the same, which is quicker to see than to walk."""
@@ -68,7 +79,7 @@ class ObjectCopies:
             and all(map(operator.is_, chain.from_iterable(views), items))
             and all(
                 _are_same(read(holder).values(), saved.values())
-                for (holder, read), saved in zip(found.attributes, self._attributes)
+                for (holder, read), saved in zip(found.attributes, self.attributes)
             )
         )
 
@@ -77,7 +88,7 @@ class ObjectCopies:
         """Live views of the containers, with the sizes and the items that their copies have."""
         found, dicts = self.contents, [*map(dict, self._dicts)]
         views = [*map(dict.values, found.namespaces + found.dicts), *found.dicts]
-        copies = [*map(dict.values, self._namespaces + dicts), *dicts, *self._collections]
+        copies = [*map(dict.values, self._namespaces + dicts), *dicts, *self.collections]
         return views + found.collections, [*map(len, copies)], [*chain.from_iterable(copies)]
 
     def _copy_iterator(self, iterator: Any) -> Any:
@@ -104,15 +115,15 @@ class ObjectCopies:
             container.clear()
         for target, items in zip(contents.dicts, self._dicts):
             _refill_dict(target, [key for key, _ in items], current([value for _, value in items]))
-        for collection, items in zip(contents.collections, self._collections):
-            _refill(collection, current(items))
-        for (holder, read), saved in zip(contents.attributes, self._attributes):
+        for collection, items in zip(contents.collections, self.collections):
+            refill(collection, current(items))
+        for (holder, read), saved in zip(contents.attributes, self.attributes):
             _set_attributes(holder, read(holder), dict(zip(saved, current(saved.values()))))
         for array, values in self.arrays:
             np.copyto(array, values)
-        for undo in self._generators:
+        for undo in self.generators:
             undo()
-        return [contents.name_of(each) for each, was in self._pickles if not _put_back(each, was)]
+        return [contents.name_of(each) for each, was in self.pickles if not put_back(each, was)]
 
 
 def _base_of(target: dict) -> Any:
@@ -132,7 +143,7 @@ def _refill_dict(target: dict, keys: list[Any], values: list[Any]) -> None:
             base.__setitem__(target, key, value)
 
 
-def _refill(collection: Any, items: list[Any]) -> None:
+def refill(collection: Any, items: list[Any]) -> None:
     if not _are_same(collection, items):
         while collection:  # an array has no clear()
             collection.pop()
@@ -140,15 +151,28 @@ def _refill(collection: Any, items: list[Any]) -> None:
 
 
 def _set_attributes(holder: Any, present: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name in {**present, **saved}:
+        if present.get(name, ABSENT) is not (value := saved.get(name, ABSENT)):
+            set_attribute(holder, name, value)
+
+
+def set_attribute(holder: Any, name: str, value: Any) -> None:
     base: Any = type if isinstance(holder, type) else object
-    for name in present.keys() - saved.keys():
-        base.__delattr__(holder, name)
-    for name, value in saved.items():
-        if name not in present or present[name] is not value:
-            base.__setattr__(holder, name, value)
+    if value is not ABSENT:
+        base.__setattr__(holder, name, value)
+    else:
+        with suppress(AttributeError):
+            base.__delattr__(holder, name)
 
 
-def _generator_undo(generator: Any) -> Callable[[], Any]:
+def set_item(target: dict, key: Any, value: Any) -> None:
+    if value is not ABSENT:
+        _base_of(target).__setitem__(target, key, value)
+    elif dict.__contains__(target, key):
+        _base_of(target).__delitem__(target, key)
+
+
+def generator_undo(generator: Any) -> functools.partial:
     if isinstance(generator, random.Random):
         return functools.partial(generator.setstate, generator.getstate())
     if isinstance(generator, np.random.Generator):
@@ -157,22 +181,22 @@ def _generator_undo(generator: Any) -> Callable[[], Any]:
     return functools.partial(generator.set_state, generator.get_state())
 
 
-def _pickled(value: Any, is_frequent: bool = False) -> bytes | None:
+def pickled(value: Any, is_frequent: bool = False) -> bytes | None:
     if isinstance(value, np.memmap) or (is_frequent and type(value) in _too_large_to_pickle):
         return None
     try:
-        pickled = pickle.dumps(value)
+        dumped = pickle.dumps(value)
     except Exception:
         return None
-    if len(pickled) > _MOST_PICKLED_BYTES:
+    if len(dumped) > _MOST_PICKLED_BYTES:
         _too_large_to_pickle.add(type(value))
-    return pickled
+    return dumped
 
 
-def _put_back(value: Any, saved: bytes | None) -> bool:
+def put_back(value: Any, saved: bytes | None) -> bool:
     """Whether an object whose state shows only in its pickle is as it was, or could be made so."""
-    if saved is not None and _pickled(value) != saved:
+    if saved is not None and pickled(value) != saved:
         with suppress(Exception):
             value.__setstate__(pickle.loads(saved).__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
-        return _pickled(value) == saved
+        return pickled(value) == saved
     return saved is not None

@@ -47,33 +47,37 @@ class TensorCopies:
 
     def __init__(self, tensors: Iterable[torch.Tensor], on_host: bool) -> None:
         self.tensors = [tensor for tensor in tensors if has_values(tensor)]
-        self._data = [tensor.data for tensor in self.tensors]
+        self.data = [tensor.data for tensor in self.tensors]
         self._copies: list[tuple[list[int], torch.Tensor]] = []
         groups = defaultdict(list)
-        for at, data in enumerate(self._data):
+        for at, data in enumerate(self.data):
             if data.numel() > SMALL_ELEMENTS or not is_dense(data):
                 self._copies.append(([at], data.to('cpu' if on_host else data.device, copy=True)))
             else:
                 groups[data.dtype, data.device].append(at)
         for group in groups.values():
-            self._copies.append((group, _torch.concatenate_flat([self._data[at] for at in group])))
+            self._copies.append((group, _torch.concatenate_flat([self.data[at] for at in group])))
 
     @cached_property
-    def _values(self) -> list[torch.Tensor]:
+    def values(self) -> list[torch.Tensor]:
         values = {}
         for group, copy in self._copies:
             if is_dense(copy) and copy.ndim == 1:
-                parts = zip(group, copy.split([self._data[at].numel() for at in group]))
-                values.update({at: part.view(self._data[at].shape) for at, part in parts})
+                parts = zip(group, copy.split([self.data[at].numel() for at in group]))
+                values.update({at: part.view(self.data[at].shape) for at, part in parts})
             else:
                 values[group[0]] = copy
         return [values[at] for at in range(len(values))]
+
+    @property
+    def copies(self) -> list[torch.Tensor]:
+        return [copy for _, copy in self._copies]
 
     def bytes_on(self, device: torch.device) -> int:
         return sum(c.numel() * c.element_size() for _, c in self._copies if c.device == device)
 
     def restore(self) -> None:
-        for tensor, data, values in zip(self.tensors, self._data, self._values):
+        for tensor, data, values in zip(self.tensors, self.data, self.values):
             write_back(tensor, data, values)
 
 
@@ -83,18 +87,22 @@ class RunningStatistics:
     def __init__(self, buffers: list[torch.Tensor]) -> None:
         statistics, counts = buffers[0::3] + buffers[1::3], buffers[2::3]
         self.tensors = statistics + counts
-        self._copies = (torch.cat(statistics), _torch.concatenate_flat(counts))
+        self.copies = (torch.cat(statistics), _torch.concatenate_flat(counts))
+
+    @property
+    def data(self) -> list[torch.Tensor]:
+        return [tensor.data for tensor in self.tensors]
 
     @cached_property
-    def _values(self) -> list[torch.Tensor]:
-        statistics, counts = self._copies
+    def values(self) -> list[torch.Tensor]:
+        statistics, counts = self.copies
         return [*statistics.split([len(each) for each in self.tensors[: -len(counts)]]), *counts]
 
     def bytes_on(self, device: torch.device) -> int:
-        return sum(copy.nbytes for copy in self._copies if copy.device == device)
+        return sum(copy.nbytes for copy in self.copies if copy.device == device)
 
     def restore(self) -> None:
-        _torch.copy_each([tensor.data for tensor in self.tensors], self._values)
+        _torch.copy_each(self.data, self.values)
 
 
 class SpillFile:
@@ -138,11 +146,15 @@ def checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def differ(pairs: Sequence[tuple[torch.Tensor | None, torch.Tensor]]) -> list[bool]:
-    """Whether each pair has other values. It waits for the device once."""
+    """Whether each pair has other values, where NaN equals NaN. It waits for the device once."""
     flags = {
-        at: (first != second).any().to(pairs[0][1].device)
+        at: ((first != second) & ((first == first) | (second == second)))
+        .any()
+        .to(pairs[0][1].device)
         for at, (first, second) in enumerate(pairs)
-        if first is not None and is_dense(first) and first.shape == second.shape
+        if first is not None
+        and is_dense(first)
+        and (first.shape, first.device) == (second.shape, second.device)
     }
     known = dict(zip(flags, torch.stack([*flags.values()]).tolist())) if flags else {}
     return [known.get(at, True) for at in range(len(pairs))]

@@ -103,7 +103,7 @@ def emulate_devices(cfg, tmp_path, devices=4, size=4, accumulation=1, sync_buffe
     for model in models[1:]:
         for ours, theirs in zip(model.modules(), first.modules()):
             ours._parameters = theirs._parameters
-    optimizer = torch.optim.SGD(first.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(first.parameters(), lr=cfg.optim_wrapper.optimizer.lr, momentum=0.9)
     data, iteration = Points(cfg.train_dataloader.dataset.length), 0
     for epoch in range(cfg.train_cfg.max_epochs):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(3 + epoch))
@@ -111,9 +111,11 @@ def emulate_devices(cfg, tmp_path, devices=4, size=4, accumulation=1, sync_buffe
         for batch in order.split(devices * size):
             for rank, model in enumerate(models):
                 samples = default_collate([data[int(at)] for at in batch[rank::devices]])
-                (model(**samples, mode='loss')['loss'] / devices / accumulation).backward()
+                (model(**samples, mode='loss')['loss'] / accumulation).backward()
             iteration += 1
             if iteration % accumulation == 0:
+                for parameter in first.parameters():
+                    parameter.grad /= devices
                 optimizer.step()
                 optimizer.zero_grad()
             optimizer.param_groups[0]['lr'] *= 0.9
@@ -287,7 +289,7 @@ def test_a_sync_bn_models_short_last_batch_is_padded_for_its_devices(tmp_path, b
     ('model', 'difference'),
     [
         (dict(talks=True), 'calls all_gather for 4 devices'),
-        (dict(history=True), 'each device would keep its own history'),
+        (dict(norm='SyncBN', history=True), 'each device would keep its own history'),
         (dict(norm='SyncBN', loss='root'), 'the loss depends on the batch size'),
     ],
 )

@@ -124,7 +124,7 @@ def test_deformable_convolutions_get_a_size_that_they_can_run(tmp_path, digits):
     assert Run(with_hook(cfg, max_batch_size=11), tmp_path).trace.sizes == [8] * 3
 
 
-def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+def dynamic_rcnn(digits):
     cfg = recipes.mask_rcnn(digits)
     dynamic = recipes.upstream('mmdet', 'dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco.py').model
     cfg.model.roi_head.type = 'DynamicRoIHead'
@@ -132,6 +132,25 @@ def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
     cfg.model.train_cfg.rcnn.dynamic_rcnn = dict(
         dynamic.train_cfg.rcnn.dynamic_rcnn, update_iter_interval=4
     )
+    return cfg
+
+
+def test_each_of_dynamic_rcnns_devices_keeps_its_own_history(tmp_path, digits):
+    cfg = dynamic_rcnn(digits)
+    cfg.train_dataloader.batch_size = 2
+    run = Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)
+    assert (run.record['differences'], run.runner.iter) == ([], 3)
+    hook = next(hook for hook in run.runner.hooks if type(hook).__name__ == 'StepPlanHook')
+    hook._states.begin_iteration()
+    histories = set()
+    for rank in range(4):
+        with hook._states.as_rank(rank):
+            histories.add(tuple(run.runner.model.roi_head.iou_history))
+    assert [*map(len, histories)] == [3] * 4
+
+
+def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+    cfg = dynamic_rcnn(digits)
     drop = dict(type='DropBlock', drop_prob=0.1, block_size=1, warmup_iters=8)
     cfg.model.backbone.update(depth=50, plugins=[dict(cfg=drop, position='after_conv3')])
     cfg.model.neck.in_channels = [32, 64, 128, 256]

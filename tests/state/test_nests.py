@@ -196,7 +196,7 @@ def test_recomputing_advances_the_state_once(seed):
 
 
 @pytest.mark.parametrize('seed', SEEDS)
-def test_other_virtual_ranks_leave_no_trace(seed):
+def test_each_virtual_rank_advances_its_own_state(seed):
     model = model_of(seed)
     states = DeviceStates(model)
     for step in (1, 2, 3):
@@ -205,7 +205,8 @@ def test_other_virtual_ranks_leave_no_trace(seed):
             with states.as_rank(rank):
                 model[0](INPUTS)
                 assert model[0].state() == state_after(step, seed)
-        model[0](INPUTS)
+        with states.as_rank(0):
+            model[0](INPUTS)
         states.end_iteration()
         assert model[0].state() == state_after(step, seed)
 

@@ -15,7 +15,7 @@ def exact_piece_size(traits: Traits, target: Target, share: int) -> int:
 
 def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[int]) -> list[int]:
     """Those of ``sizes`` that give BatchNorm the recipe's samples, and keep the loss's scale."""
-    if traits.sync_norm or traits.unsplittable or traits.collectives:
+    if traits.sync_norm or traits.unsplittable or traits.collectives or traits.written_weights:
         return [size for size in sizes if size == share]
     enough = [size for size in sizes if size >= min(target.batch_size, share)]
     if share % target.batch_size == 0:
@@ -60,7 +60,9 @@ def differences(
             f'the model calls {", ".join(traits.collectives)} for {target.devices} devices, and '
             f'gets the answer for {world_size}'
         )
-    if traits.histories and (resized or not whole):
+    if traits.written_weights and not whole:
+        found.append(f'the forward pass changes {traits.written_weights}, here once in each piece')
+    if traits.histories and resized:
         found.append(f'each device would keep its own {", ".join(traits.histories)}')
     if resized:
         at_a_time = f'{piece_size} samples at a time, not {size}'

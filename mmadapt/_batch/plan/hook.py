@@ -29,7 +29,7 @@ from mmadapt._step.remedies import parse_remedy
 from mmadapt._step.virtual_ranks.collate import PieceCollate
 from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
 from mmadapt._step.virtual_ranks.state import DeviceStates
-from mmadapt._step.virtual_ranks.step import VirtualRanksStep
+from mmadapt._step.virtual_ranks.step import Pieces, VirtualRanksStep
 
 PER_DEVICE = 'per_device'
 
@@ -53,7 +53,7 @@ class StepPlanHook(Resumable):
         shared_normalizers: Average mmdet's ``reduce_mean`` over the pieces, in a first pass.
             ``'per_device'`` also scales it, and the loss, to one of the recipe's devices. That
             suits a loss whose every term is a sum over such a mean, whatever floor the mean has.
-        per_device_state: Give each piece buffers of its own, as each device has.
+        per_device_state: Give each piece buffers and attributes of its own, as each device has.
     """
 
     # Before hooks that read the loader in before_train, or average the ranks' buffers.
@@ -121,16 +121,15 @@ class StepPlanHook(Resumable):
         if collate is not None:
             runner.register_hook(_NewLoaderHook(run.loader(), collate))
         self._states = DeviceStates(run.bare_model, self._per_device_state)
-        self._step = VirtualRanksStep(
-            run.bare_model,
+        how = Pieces(
             self._plan,
             collate,
-            self._states,
+            devices=size / self._recipe_batch_size,
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
             normalizer_scale=self._normalizer_scale,
-            static_graph=getattr(runner.model, 'static_graph', False) is True,
         )
+        self._step = VirtualRanksStep(runner, how, self._states)
         check_plan(runner)
 
     def _build_loader(

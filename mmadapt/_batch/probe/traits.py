@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,9 @@ from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dr
 from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
 from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._state.backup import ModuleBackup
+from mmadapt._state.rng import preserve_rng
+from mmadapt._state.tensors import checksums, has_checksum
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
 
@@ -52,6 +56,7 @@ class Traits:
         collectives: The other functions through which it deals with the ranks.
         loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
         histories: Lists that grow at each step.
+        written_weights: A trained parameter that every forward pass moves further, if any.
         per_batch: Settings that count something in each device's batch. The caller fills it in.
         loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
         per_device: What else it does to each device's batch as a whole, if anything.
@@ -66,6 +71,7 @@ class Traits:
     collectives: list[str] = field(default_factory=list)
     loss_counts_ranks: bool = False
     histories: list[str] = field(default_factory=list)
+    written_weights: str = ''
     per_batch: list[str] = field(default_factory=list)
     loss: str = 'other'
     per_device: str = 'each device may normalise its own loss (there was no memory to check)'
@@ -101,6 +107,8 @@ def examine(
     turn_off_dropout(model)
     losses = Losses(model, optim_wrapper, batch_of)
     first, second = range(size), range(size, 2 * size)
+    weights = {n: p for n, p in model.named_parameters() if p.requires_grad and has_checksum(p)}
+    sums = checksums([*weights.values()])
     with _watching_ranks(model) as called:
         once = losses(first)
     traits.shared_normalizers = 'reduce_mean' in called
@@ -109,7 +117,12 @@ def examine(
         traits.unsplittable = 'its train_step does not leave the update to update_params'
         return
     lengths = _list_lengths(model)
+    is_written = (checksums([*weights.values()]) != sums).tolist()
+    written = {name: weights[name].detach().clone() for name in compress(weights, is_written)}
     again = losses(first)
+    # Clamping or normalising them again changes nothing.
+    moved = (n for n, was in written.items() if not torch.allclose(weights[n], was, 1e-6, 1e-8))
+    traits.written_weights = next(moved, '')
     traits.histories = [
         name for name, n in _list_lengths(model).items() if n > lengths.get(name, n)
     ]
@@ -119,7 +132,10 @@ def examine(
     _find_growth(traits, losses, first, once, again)
     for norm in norms:
         norm.eval()
-    traits.per_device = _find_per_device(traits, model, losses, first, second)
+    if _remembers_samples(model, losses, first, second):
+        traits.per_device = 'each device keeps state of its own'
+    else:
+        traits.per_device = _find_per_device(traits, model, losses, first, second)
 
 
 def converts_to_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
@@ -187,6 +203,18 @@ def _find_growth(traits: Traits, losses: Losses, first: range, once: Terms, agai
         traits.divides_by_normalizers = _how_loss_grows(once, again, held) == 'sum' and all(
             value and held[name] / value > _SUMMED_GROWTH for name, value in once.items()
         )
+
+
+def _remembers_samples(model: nn.Module, losses: Losses, first: range, second: range) -> bool:
+    """Whether a step's loss depends on the samples of the step before."""
+    backup, found = ModuleBackup(model, on_host=True), []
+    for earlier in (first, second):
+        with preserve_rng():
+            losses(earlier)
+        with preserve_rng():
+            found.append(losses(first).get('', 0.0))
+        backup.try_to_restore()
+    return abs(found[0] - found[1]) > 1e-4 * abs(found[0])
 
 
 def _find_per_device(

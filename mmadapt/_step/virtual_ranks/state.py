@@ -1,25 +1,27 @@
-"""What each device of a job holds for itself: buffers, and the attributes that a step changes."""
+"""What each device of a job holds for itself: all of the model but its trained parameters."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import compress
+from typing import Any
 
 import torch
+from mmengine.logging import print_log
 from torch import nn
 
 from mmadapt import _torch
-from mmadapt._state.backup import ModuleBackup
-from mmadapt._state.tensors import differ
+from mmadapt._state.backup import ModuleBackup, warn_of_lost
+from mmadapt._state.edits import Edits
+from mmadapt._state.object_copies import ObjectCopies
+from mmadapt._state.replica import Replica, trained_storages
 
 
 class DeviceStates:
-    """Lets a model stand for other ranks, and keeps its own state that of the first.
+    """Lets a model stand for several ranks in turn. Between iterations it is the first of them.
 
-    A buffer that steps write to, such as BatchNorm's statistics, has a copy for each rank. Any
-    other change that a rank makes is dropped, so that counters advance once in an iteration.
+    What hooks do to it there is done to the others too, as each rank's own hooks would.
 
     Args:
         model: The bare model.
@@ -28,52 +30,99 @@ class DeviceStates:
 
     def __init__(self, model: nn.Module, per_device: bool = True) -> None:
         self._model, self._per_device = model, per_device
-        self._copies: dict[int, dict[tuple[nn.Module, str], torch.Tensor]] = defaultdict(dict)
+        self._replicas: dict[int, Replica] = {}
+        self._present: Replica | None = None
+        self._walks: dict[str, ObjectCopies] = {}
+        self._broadcast: list[tuple[dict, str, torch.Tensor]] = []
+        self._has_warned = False
 
     def begin_iteration(self) -> None:
         """Look at the model again: a hook may have changed it."""
-        self._backup = ModuleBackup(self._model)
-        self._buffers = [
-            (module, buffers, name, own)
-            for module in (self._model.modules() if self._per_device else ())
-            if (buffers := vars(module)[_torch.BUFFERS])
-            and (module.training or not isinstance(module, _torch.BatchNorm))
-            for name, own in buffers.items()
-            if own is not None
-        ]
+        if not self._per_device:
+            self._backup = ModuleBackup(self._model)
+            return
+        self._trained = trained_storages(self._model, self._walks)
+        before, self._replicas[0] = self._replicas.get(0), self._capture()
+        if before is not None and (edits := Edits(before, self._replicas[0])):
+            for rank in [*self._replicas][1:]:
+                with self.as_rank(rank):
+                    self._warn_of_overwritten(edits.apply(self._replicas[rank]))
+            self._become(self._replicas[0])
+
+    def broadcast_buffers(self) -> None:
+        """In this iteration, start every rank from the buffers that the model has now."""
+        if self._per_device:
+            self._broadcast = [
+                (at, name, at[name].detach().clone()) for at, name in self._buffers()
+            ]
 
     @contextmanager
-    def as_rank(self, rank: int | None) -> Iterator[None]:
-        """Run a step as another rank. ``None`` is one whose every change is dropped."""
-        copies = {} if rank is None else self._copies[rank]
-        for module, buffers, name, own in self._buffers:
-            copy = copies.get((module, name))
-            buffers[name] = own.clone() if copy is None else copy
+    def as_rank(self, rank: int, keeps: bool = True) -> Iterator[None]:
+        """Run a step as one of the ranks, whose changes are dropped unless it ``keeps`` them."""
+        if not self._per_device:
+            backup = self._backup if keeps else ModuleBackup(self._model)
+            yield
+            if rank or not keeps:
+                (backup.restore_frozen if keeps else backup.restore)()
+            return
+        self._become(self._replicas.get(rank, self._replicas[0]))
+        if self._broadcast:
+            targets = [buffers[name].data for buffers, name, _ in self._broadcast]
+            _torch.copy_each(targets, [values for *_, values in self._broadcast])
         try:
             yield
-        finally:
-            unsure = []
-            for module, buffers, name, own in self._buffers:
-                left, buffers[name] = buffers[name], own
-                if (module, name) in copies or isinstance(module, _torch.BatchNorm):
-                    copies[module, name] = left
-                elif rank is not None:
-                    unsure.append(((module, name), left, own))
-            changed = differ([(left, own) for _, left, own in unsure])
-            copies.update((key, left) for key, left, _ in compress(unsure, changed))
-            (self._backup.restore if self._per_device else self._backup.restore_frozen)()
+            left = self._capture()
+        except BaseException:
+            self._present = None
+            raise
+        if keeps:
+            self._replicas[rank] = left
 
     def end_iteration(self) -> None:
-        del self._backup, self._buffers
+        self._broadcast = []
+        if self._per_device:
+            self._become(self._replicas[0])
+        else:
+            del self._backup
 
     @torch.no_grad()
     def average(self, kind: type = nn.Module) -> None:
         """Give all ranks the mean of their buffers, in modules of one kind."""
-        found = defaultdict(list)
-        for copies in self._copies.values():
-            for key in [key for key in copies if isinstance(key[0], kind)]:
-                found[key].append(copies.pop(key))
-        for (module, name), others in found.items():
-            own = getattr(module, name)
-            if own.is_floating_point() and all(other.shape == own.shape for other in others):
-                own.copy_(torch.stack([own, *others]).mean(0))
+        if len(self._replicas) < 2:
+            return
+        self.begin_iteration()
+        places = [(at, name) for at, name in self._buffers(kind) if at[name].is_floating_point()]
+        sums = [torch.zeros_like(buffers[name]) for buffers, name in places]
+        for rank in self._replicas:
+            with self.as_rank(rank):
+                for total, (buffers, name) in zip(sums, places):
+                    total += buffers[name]
+        for rank in self._replicas:
+            with self.as_rank(rank):
+                for total, (buffers, name) in zip(sums, places):
+                    buffers[name].data.copy_(total / len(self._replicas))
+        self.end_iteration()
+
+    def _buffers(self, kind: type = nn.Module) -> list[tuple[Any, str]]:
+        held = (vars(m)[_torch.BUFFERS] for m in self._model.modules() if isinstance(m, kind))
+        return [(at, name) for at in held for name, buffer in at.items() if buffer is not None]
+
+    def _capture(self) -> Replica:
+        self._present = Replica(self._model, self._present, self._walks, self._trained)
+        return self._present
+
+    def _become(self, replica: Replica) -> None:
+        if replica is not self._present:
+            warn_of_lost(replica.restore(self._present))
+            self._present = replica
+
+    def _warn_of_overwritten(self, names: list[str]) -> None:
+        if names and not self._has_warned:
+            self._has_warned = True
+            print_log(
+                f'A hook or validation has changed {", ".join(dict.fromkeys(names))} in the model, '
+                "of which each of the recipe's devices has its own. It saw only the first one's. "
+                'If it built on the old value, or changed it in place, the run is not exact.',
+                logger='current',
+                level=logging.WARNING,
+            )

@@ -1,0 +1,114 @@
+"""Trains models of odd parts as stock on four gloo ranks, and in exact mode on two and on one.
+
+Usage: python -m tests.step.odd_ranks FOLDER [SEEDS]
+"""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+import sys
+from pathlib import Path
+
+import torch
+from mmengine import Config
+
+import mmadapt.compat  # noqa: F401
+from mmadapt._core.errors import AdaptError
+from tests.batch.test_recipe_modes import recipe
+from tests.batch.toys import Run, with_hook
+from tests.step import odd_parts
+
+SEEDS = 6
+DDP = dict(type='MMDistributedDataParallel')
+
+
+def config(parts, hooks=(), **overrides):
+    cfg = recipe(length=48, val_cfg=None, val_dataloader=None, val_evaluator=None, **overrides)
+    cfg.model = dict(type=f'{odd_parts.__name__}.Chain', parts=[part.__name__ for part in parts])
+    cfg.custom_hooks = [dict(type=f'{odd_parts.__name__}.BetweenSteps'), *hooks]
+    cfg.default_hooks = dict(checkpoint=None)
+    return cfg
+
+
+def composed(seed):
+    rng = random.Random(seed)
+    parts = rng.choices(odd_parts.REPRODUCED, k=4)
+    if is_refused := rng.random() < 0.25:
+        parts.insert(rng.randrange(5), rng.choice([*odd_parts.REFUSED]))
+    return config(
+        parts,
+        hooks=[dict(type='SyncBuffersHook')] * rng.randrange(2),
+        wrapper=dict(accumulative_counts=1 if is_refused else rng.choice([1, 2])),
+        model_wrapper_cfg=rng.choice([None, DDP]),
+    )
+
+
+def on_wrappers():
+    """What depends on DDP, and so also runs on two ranks."""
+    buffers = [odd_parts.InBuffer, odd_parts.InReplacedBuffer, odd_parts.FreezesItsNorm]
+    static = dict(DDP, static_graph=True)
+    return {
+        'every part': config(odd_parts.REPRODUCED),
+        'averaged buffers': config(buffers, hooks=[dict(type='SyncBuffersHook')]),
+        'broadcast_buffers': config(buffers, model_wrapper_cfg=DDP),
+        'static_graph': config(buffers[:2], model_wrapper_cfg=static),
+    }
+
+
+def configs(seeds=SEEDS):
+    return {**on_wrappers(), **{f'seed {seed}': composed(seed) for seed in range(seeds)}}
+
+
+def exact(cfg):
+    if cfg.optim_wrapper.get('accumulative_counts', 1) == 1:
+        return with_hook(cfg, mode='exact', base_batch_size=16)
+    # With no file to read, the probe would take the accumulation for the user's workaround.
+    plan = dict(type='mmadapt.StepPlanHook', global_batch_size=16, piece_size=4)
+    recovery = dict(type='mmadapt.OOMRecoveryHook', remedy='exact')
+    return Config({**cfg.to_dict(), 'custom_hooks': [*cfg.custom_hooks, plan, recovery]})
+
+
+def train(folder, named, rank, world_size):
+    if world_size > 1:
+        os.environ['LOCAL_RANK'] = str(rank)
+        store = torch.distributed.FileStore(str(folder / f'store{world_size}'), world_size)
+        torch.distributed.init_process_group('gloo', store=store, rank=rank, world_size=world_size)
+    results = {}
+    for name, cfg in named.items():
+        settings = dict(launcher='pytorch' if world_size > 1 else 'none', log_level='ERROR')
+        try:
+            run = Run(exact(cfg) if world_size < 4 else cfg, folder / name, **settings)
+        except AdaptError as error:
+            results[name] = str(error)
+        else:
+            results[name] = getattr(run.runner.model, 'module', run.runner.model).state_dict()
+    if rank == 0:
+        torch.save(results, folder / f'{world_size}.pt')
+
+
+def main(folder, seeds=SEEDS):
+    importlib.import_module('torch._dynamo')
+    importlib.import_module('matplotlib.figure')
+    importlib.import_module('mmengine.runner.runner').collect_env = dict
+    importlib.import_module('mmadapt._batch.hook').plot_trials = lambda *_: None
+    gc.freeze()
+    everything = configs(int(seeds))
+    for world_size, named in ((4, everything), (2, on_wrappers()), (1, everything)):
+        ranks = [
+            multiprocessing.get_context('fork').Process(
+                target=train, args=(Path(folder), named, rank, world_size)
+            )
+            for rank in range(world_size)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        if any(rank.exitcode for rank in ranks):
+            sys.exit(1)
+
+
+if __name__ == '__main__':
+    main(*sys.argv[1:])

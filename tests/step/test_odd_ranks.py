@@ -1,0 +1,104 @@
+"""The same-result rule on models of odd parts, against real gloo ranks. See odd_ranks.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
+
+from mmadapt._core.errors import AdaptError
+from tests.batch.test_recipe_modes import Net, emulate_devices, recipe
+from tests.batch.toys import Run
+from tests.step import odd_parts, odd_ranks
+
+SEEDS = int(os.environ.get('ODD_SEEDS', odd_ranks.SEEDS))
+
+
+@pytest.fixture(scope='module')
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp('odd')
+    done = subprocess.run(
+        [sys.executable, '-m', odd_ranks.__name__, folder, str(SEEDS)],
+        cwd=Path(__file__).parents[2],
+        env=dict(os.environ, CUDA_VISIBLE_DEVICES='', OMP_NUM_THREADS='1'),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return {ranks: torch.load(folder / f'{ranks}.pt') for ranks in (1, 2, 4)}
+
+
+@pytest.mark.parametrize('ranks', [1, 2])
+@pytest.mark.parametrize('name', odd_ranks.on_wrappers())
+def test_each_virtual_rank_owns_what_a_real_one_does(runs, name, ranks):
+    torch.testing.assert_close(runs[ranks][name], runs[4][name], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize('seed', range(SEEDS))
+def test_a_composed_model_is_reproduced_or_refused(runs, seed):
+    parts, exact = odd_ranks.composed(seed).model.parts, runs[1][f'seed {seed}']
+    if reasons := [why for part, why in odd_parts.REFUSED.items() if part.__name__ in parts]:
+        assert reasons[0] in exact
+    else:
+        torch.testing.assert_close(exact, runs[4][f'seed {seed}'], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(('part', 'reason'), odd_parts.REFUSED.items())
+def test_what_cannot_be_reproduced_stops_the_run(tmp_path, part, reason):
+    with pytest.raises(AdaptError, match=reason):
+        Run(odd_ranks.exact(odd_ranks.config([part])), tmp_path / 'exact')
+
+
+class ResetsItsLevel(odd_parts.InDict):
+    def between_steps(self):
+        self.seen['level'] /= 2
+
+
+def test_a_hook_that_changes_what_each_device_has_of_its_own_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(odd_parts, 'ResetsItsLevel', ResetsItsLevel, raising=False)
+    changed, calm = (
+        Run(odd_ranks.exact(odd_ranks.config(parts)), tmp_path / str(len(parts))).log
+        for parts in ([ResetsItsLevel], odd_parts.REPRODUCED)
+    )
+    assert changed.count('A hook or validation has changed level') == 1
+    assert 'A hook or validation' not in calm
+
+
+class HalfGradients(Net):
+    """Simulates fp16 on the CPU: the gradient of each logit is rounded to half precision."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+        self.layers.register_forward_hook(lambda module, args, logits: logits.half().float())
+
+    def forward(self, inputs, labels, mode):
+        output = super().forward(inputs, labels, mode)
+        return dict(loss=output['loss'] * self.weight) if mode == 'loss' else output
+
+
+class CpuScaler(AmpOptimWrapper):
+    optim_context = OptimWrapper.optim_context
+
+    def __init__(self, **options):
+        OptimWrapper.__init__(self, **options)
+        self._scale_update_param = 1.0
+        self.loss_scaler = torch.amp.GradScaler('cpu', init_scale=1.0)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, 'GradScaler'), reason='needs a scaler for the CPU')
+@pytest.mark.parametrize('accumulation', [1, 2])
+def test_gradients_in_half_precision_have_the_recipes_scale(tmp_path, accumulation):
+    """They are near underflow, where a quarter of the scale would lose most of their bits."""
+    cfg = recipe(length=64, wrapper=dict(accumulative_counts=accumulation))
+    cfg.model = dict(type=f'{__name__}.HalfGradients', weight=1e-6)
+    cfg.optim_wrapper.optimizer.lr = 1e5
+    scaled = odd_ranks.exact(cfg)
+    scaled.optim_wrapper.type = f'{__name__}.CpuScaler'
+    expected = emulate_devices(cfg, tmp_path, accumulation=accumulation)
+    weights = Run(scaled, tmp_path).runner.model.state_dict()
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
