@@ -78,10 +78,10 @@ def take(node: Any, samples: range, count: int, stacked: bool | None, path: str 
     if isinstance(node, _ARRAYS) and node.ndim:
         if len(node) != count:
             raise UnsplittableError(path, f'has {len(node)} rows for {count} samples')
-        return node[samples.start : samples.stop]
+        return node[samples.start : samples.stop : samples.step]
     if isinstance(node, _LISTS):
         if _is_one_per_sample(node, count, stacked, path):
-            return node[samples.start : samples.stop]
+            return node[samples.start : samples.stop : samples.step]
         items = [take(item, samples, count, stacked, f'{path}[{i}]') for i, item in enumerate(node)]
         return type(node)(*items) if hasattr(node, '_fields') else type(node)(items)
     if node is None or isinstance(node, (str, bytes, Number, *_ARRAYS)):

@@ -205,6 +205,8 @@ REPRODUCED = [
 ]
 REFUSED = {
     ShrinksItsWeight: 'the forward pass changes',
+    GathersLate: 'from iteration 4 on: the model calls all_gather',
+    ReadsWorldSizeWhenBuilt: 'ReadsWorldSizeWhenBuilt asked for the number of devices',
 }
 
 

@@ -49,8 +49,18 @@ def test_a_composed_model_is_reproduced_or_refused(runs, seed):
 
 @pytest.mark.parametrize(('part', 'reason'), odd_parts.REFUSED.items())
 def test_what_cannot_be_reproduced_stops_the_run(tmp_path, part, reason):
+    cfg = odd_ranks.exact(odd_ranks.config([part]))
     with pytest.raises(AdaptError, match=reason):
-        Run(odd_ranks.exact(odd_ranks.config([part])), tmp_path / 'exact')
+        Run(cfg, tmp_path / 'exact')
+    if part is odd_parts.GathersLate:
+        (checkpoint,) = (tmp_path / 'exact').glob('*.pth')
+        with pytest.raises(AdaptError, match='calls all_gather for 4 devices'):
+            Run(
+                cfg,
+                tmp_path,
+                resume=True,
+                load_from=str(checkpoint),
+            )
 
 
 class ResetsItsLevel(odd_parts.InDict):

@@ -58,6 +58,8 @@ def choose_plan(
         run.logger.info(explanation.HEADER)
         search = _search(run, trials, traits, share)
         best = _earlier_plan(search, earlier, world)
+        if best is not None and options.mode == 'exact':  # The model may have changed its ways.
+            _check_exact(traits, target, best.piece_size)
         if best is None:
             choose = _choose_exact if options.mode == 'exact' else _choose_fastest
             best = choose(search, traits, target, share, sizes)
@@ -132,12 +134,16 @@ def _earlier_plan(search: PlanSearch, earlier: Decision | None, world: int) -> P
     return trial if trial.fits and not remedies else search.fit(size)
 
 
+def _check_exact(traits: Traits, target: Target, size: int) -> None:
+    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
+        raise AdaptError(explanation.not_exact(found, target))
+
+
 def _choose_exact(
     search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
 ) -> PlanTrial | None:
     size = differences.exact_piece_size(traits, target, share)
-    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
-        raise AdaptError(explanation.not_exact(found, target))
+    _check_exact(traits, target, size)
     if size not in sizes:
         raise AdaptError(
             f"mode='exact' needs pieces of {size} samples, which min_batch_size, max_batch_size, "
@@ -156,8 +162,9 @@ def _choose_fastest(
     smaller = [size for size in sizes if not faithful or size < faithful[0]]
     if traits.batch_norm or traits.sync_norm:
         smaller = [size for size in smaller if size > 1] or smaller
-    if best is None or (best.remedies and differences.smaller_is_harmless(traits)):
-        return faster(best, search.largest(smaller))
+    is_harmless = differences.smaller_is_harmless(traits)
+    if best is None or (best.remedies and is_harmless):
+        return faster(best, search.largest(smaller, at_any_cost=not is_harmless))
     return best
 
 

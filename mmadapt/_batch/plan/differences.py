@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmadapt._batch.probe.traits import Traits
+from mmadapt._batch.probe.traits import PADS, Traits
 from mmadapt._core.global_batch import Target
 
 
@@ -15,12 +15,14 @@ def exact_piece_size(traits: Traits, target: Target, share: int) -> int:
 
 def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[int]) -> list[int]:
     """Those of ``sizes`` that give BatchNorm the recipe's samples, and keep the loss's scale."""
-    if traits.sync_norm or traits.unsplittable or traits.collectives or traits.written_weights:
+    needs_ranks = traits.sync_norm or traits.collectives or traits.built_for_ranks
+    if needs_ranks or traits.unsplittable or traits.written_weights:
         return [size for size in sizes if size == share]
     enough = [size for size in sizes if size >= min(target.batch_size, share)]
     if share % target.batch_size == 0:
         enough = [size for size in enough if size % target.batch_size == 0]
-    return enough if traits.loss == 'mean' and not traits.per_batch else enough[:1]
+    is_tied = traits.per_batch or traits.histories or traits.per_device not in ('', PADS)
+    return enough if traits.loss == 'mean' and not is_tied else enough[:1]
 
 
 def smaller_is_harmless(traits: Traits) -> bool:
@@ -28,6 +30,7 @@ def smaller_is_harmless(traits: Traits) -> bool:
     return (
         traits.loss in ('mean', 'sum')
         and not tied
+        and not (traits.built_for_ranks or traits.written_weights or traits.histories)
         and not traits.unsplittable
         and not traits.per_device
     )
@@ -59,6 +62,11 @@ def differences(
         found.append(
             f'the model calls {", ".join(traits.collectives)} for {target.devices} devices, and '
             f'gets the answer for {world_size}'
+        )
+    if traits.built_for_ranks and target.devices != world_size:
+        found.append(
+            f'{", ".join(traits.built_for_ranks)} asked for the number of devices when it was '
+            f'built, and got {world_size}, not {target.devices}'
         )
     if traits.written_weights and not whole:
         found.append(f'the forward pass changes {traits.written_weights}, here once in each piece')

@@ -79,12 +79,16 @@ class PlanSearch:
                 break
         return best
 
-    def largest(self, sizes: Sequence[int]) -> PlanTrial | None:
-        """The largest of these ascending sizes that fits plainly, or the smallest with remedies."""
+    def largest(self, sizes: Sequence[int], *, at_any_cost: bool) -> PlanTrial | None:
+        """The largest of these ascending sizes that fits.
+
+        Unless ``at_any_cost``, only the smallest may need remedies.
+        """
         low, high, best = 0, len(sizes), None
         while low < high:
             middle = (low + high) // 2
-            if (trial := self.measure(sizes[middle])).fits:
+            trial = (self.fit if at_any_cost else self.measure)(sizes[middle])
+            if trial is not None and trial.fits:
                 best, low = trial, middle + 1
             else:
                 high = middle

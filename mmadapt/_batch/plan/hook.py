@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader
 from mmadapt import _torch
 from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.options import positive_number, whole_number
+from mmadapt._batch.plan.checks import CheckedStep
+from mmadapt._batch.plan.comparison import Cut
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import loader_batch_size, with_batch_size
@@ -24,7 +27,7 @@ from mmadapt._engine.loader import CollateWrapper, is_stream
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume.hook import Resumable, check_plan, resumed_record
 from mmadapt._resume.record import Record
-from mmadapt._step.interception import Layer, wrap_next_call
+from mmadapt._step.interception import Layer, Wrapper, wrap_next_call
 from mmadapt._step.remedies import parse_remedy
 from mmadapt._step.virtual_ranks.collate import PieceCollate
 from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
@@ -79,17 +82,20 @@ class StepPlanHook(Resumable):
             self._global_batch_size, self._piece_size, tuple(map(parse_remedy, names))
         )
         self._loss_weight = positive_number(loss_weight, 'loss_weight')
-        if parse_flag(loss_counts_ranks, 'loss_counts_ranks'):
+        ratio, scale = self._recipe_batch_size / self._piece_size, 1.0
+        if shared_normalizers == PER_DEVICE:
+            self._loss_weight *= ratio
+            shared_normalizers, scale = True, ratio
+        # Any other weight is one that the recipe's own pieces would have too.
+        is_for_size = scale != 1 or math.isclose(self._loss_weight, ratio)
+        self._cut = Cut(self._piece_size, ratio if is_for_size else 1.0, scale)
+        self._counts_ranks = parse_flag(loss_counts_ranks, 'loss_counts_ranks')
+        if self._counts_ranks:
             self._loss_weight *= self._global_batch_size / self._recipe_batch_size
             self._loss_weight /= get_world_size()
-        self._normalizer_scale = 1.0
-        if shared_normalizers == PER_DEVICE:
-            self._normalizer_scale = self._recipe_batch_size / self._piece_size
-            self._loss_weight *= self._normalizer_scale
-            shared_normalizers = True
         self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
         self._per_device_state = parse_flag(per_device_state, 'per_device_state')
-        self._step: VirtualRanksStep | None = None
+        self._step: Wrapper | None = None
 
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
@@ -127,9 +133,13 @@ class StepPlanHook(Resumable):
             devices=size / self._recipe_batch_size,
             loss_weight=self._loss_weight,
             shared_normalizers=self._shared_normalizers,
-            normalizer_scale=self._normalizer_scale,
+            normalizer_scale=self._cut.normalizer_scale,
         )
-        self._step = VirtualRanksStep(runner, how, self._states)
+        self._step = step = VirtualRanksStep(runner, how, self._states)
+        if self._per_device_state:  # Otherwise the model is known to need all of its devices.
+            self._step = CheckedStep(
+                runner, step, self._cut, self._recipe_batch_size, self._counts_ranks
+            )
         check_plan(runner)
 
     def _build_loader(
@@ -155,6 +165,8 @@ class StepPlanHook(Resumable):
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         assert self._step is not None
+        if isinstance(self._step, CheckedStep):
+            self._step.check_pieces(data_batch)
         wrap_next_call(runner.model, 'train_step', Layer.PIECES, self._step)
 
     def after_train_epoch(self, runner: Runner) -> None:

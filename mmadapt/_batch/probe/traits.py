@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import inspect
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,24 +18,20 @@ from torch import nn
 from mmadapt import _torch
 from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dropout
 from mmadapt._engine.config import class_names
-from mmadapt._engine.patch import Patch
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import checksums, has_checksum
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
+from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch, built_for_the_ranks
 
 # Makes a batch of the samples at these positions in one list.
 BatchOf = Callable[[Sequence[int]], Any]
 
 # mmengine's revert_sync_batchnorm leaves a _BatchNormXd where a SyncBatchNorm was.
 _SYNCED, _REVERTED = 'SyncBatchNorm', '_BatchNormXd'
-# Code that may run alone asks the first of these before it calls another.
-_WATCHED = ('is_initialized', 'get_world_size', 'all_reduce', 'all_gather', 'broadcast')
-_DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE)
-_ASKS_FOR_RANKS = frozenset(('get_dist_info', 'get_world_size'))
-_HARMLESS = ('get_rank', 'get_local_rank', 'is_main_process', 'wrapper', 'barrier')
+PADS = 'each device pads its own batch'
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
 
@@ -54,6 +48,7 @@ class Traits:
         shared_normalizers: Whether it calls mmdet's ``reduce_mean``.
         divides_by_normalizers: Whether every term of the loss is a sum over one of those.
         collectives: The other functions through which it deals with the ranks.
+        built_for_ranks: The classes in it that asked for their number as they were built.
         loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
         histories: Lists that grow at each step.
         written_weights: A trained parameter that every forward pass moves further, if any.
@@ -69,6 +64,7 @@ class Traits:
     shared_normalizers: bool = False
     divides_by_normalizers: bool = False
     collectives: list[str] = field(default_factory=list)
+    built_for_ranks: list[str] = field(default_factory=list)
     loss_counts_ranks: bool = False
     histories: list[str] = field(default_factory=list)
     written_weights: str = ''
@@ -95,11 +91,11 @@ def examine(
         size: The smallest batch that the model can train on.
         sync_bn: Whether the config converts every BatchNorm once it has several ranks.
     """
-    norms = [module for module in model.modules() if module.training and _is_norm(module)]
-    kinds = [set(class_names(type(norm))) for norm in norms]
-    synced = [sync_bn or bool(kind & {_SYNCED, _REVERTED}) for kind in kinds]
+    norms = training_norms(model)
+    synced = [is_synced(norm, sync_bn) for norm in norms]
     traits.batch_norm, traits.sync_norm = not all(synced), any(synced)
-    traits.sync_norm_works = any(_SYNCED in kind for kind in kinds)
+    traits.sync_norm_works = any(_SYNCED in class_names(type(norm)) for norm in norms)
+    traits.built_for_ranks = built_for_the_ranks(model)
     if isinstance(optim_wrapper, OptimWrapperDict) or not isinstance(optim_wrapper, OptimWrapper):
         traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
     if traits.unsplittable:
@@ -109,7 +105,8 @@ def examine(
     first, second = range(size), range(size, 2 * size)
     weights = {n: p for n, p in model.named_parameters() if p.requires_grad and has_checksum(p)}
     sums = checksums([*weights.values()])
-    with _watching_ranks(model) as called:
+    called: set[str] = set()
+    with RankWatch(model, called.add).watching():
         once = losses(first)
     traits.shared_normalizers = 'reduce_mean' in called
     traits.collectives = sorted(called - {'reduce_mean'})
@@ -126,9 +123,9 @@ def examine(
     traits.histories = [
         name for name, n in _list_lengths(model).items() if n > lengths.get(name, n)
     ]
-    if _ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
+    if ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
         traits.loss_counts_ranks = True
-        traits.collectives = sorted({*traits.collectives} - _ASKS_FOR_RANKS)
+        traits.collectives = sorted({*traits.collectives} - ASKS_FOR_RANKS)
     _find_growth(traits, losses, first, once, again)
     for norm in norms:
         norm.eval()
@@ -143,6 +140,16 @@ def converts_to_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
     option = inspect.signature(type(model).__init__).parameters.get('use_syncbn')
     by_default = option is not None and option.default is True  # RTMDet, mmyolo
     return bool(recipe.get('sync_bn') or (recipe.get('model') or {}).get('use_syncbn', by_default))
+
+
+def training_norms(model: nn.Module) -> list[nn.Module]:
+    """The BatchNorm layers that take statistics from the batch."""
+    return [module for module in model.modules() if module.training and _is_norm(module)]
+
+
+def is_synced(norm: nn.Module, converts: bool) -> bool:
+    """Whether it is a SyncBatchNorm on the recipe's devices."""
+    return converts or bool({_SYNCED, _REVERTED} & {*class_names(type(norm))})
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -235,7 +242,7 @@ def _find_per_device(
             halves.append(losses(half))
         shapes.add(losses.input_shape)
     if len(shapes) > 1:
-        return 'each device pads its own batch'
+        return PADS
     whole, again = (losses([*first, *second]) for _ in range(2))
     # Term by term, since a large one that is a plain mean would hide the others.
     for name in whole.keys() & again.keys() & halves[0].keys() & halves[1].keys():
@@ -253,41 +260,3 @@ def _list_lengths(model: nn.Module) -> dict[str, int]:
         for name, items in vars(module).items()
         if type(items) is list
     }
-
-
-@contextmanager
-def _watching_ranks(model: nn.Module) -> Iterator[set[str]]:
-    """Note which functions the model calls to deal with other ranks, even where there are none."""
-    called: set[str] = set()
-
-    def watched(name: str) -> Callable[..., Any]:
-        function = getattr(torch.distributed, name)
-
-        def watch(*args: Any, **kwargs: Any) -> Any:
-            called.update(_called_by_model(sys._getframe(1), name, model))  # noqa: SLF001
-            return function(*args, **kwargs)
-
-        return watch
-
-    with ExitStack() as stack:
-        for name in _WATCHED if torch.distributed.is_available() else ():
-            stack.enter_context(Patch(torch.distributed, name, watched(name)))
-        yield called
-
-
-def _called_by_model(frame: FrameType | None, name: str, model: nn.Module) -> list[str]:
-    """The outermost of the libraries' functions on the stack, if the model itself called it."""
-    while frame is not None and frame.f_globals['__name__'].startswith((*_DIST_MODULES, __name__)):
-        name, frame = frame.f_code.co_name, frame.f_back
-    if frame is None or name in _HARMLESS:
-        return []
-    # torch's SyncBatchNorm is accounted for, and mmengine asks in order to log.
-    if frame.f_globals['__name__'].startswith(('torch.', 'mmengine.', 'mmcv.ops.sync_bn')):
-        return []
-    # What a preprocessor shares is a random draw, such as YOLOX's input size.
-    preprocessor = getattr(model, 'data_preprocessor', model)
-    while frame is not None:
-        if frame.f_locals.get('self') is preprocessor is not model:
-            return []
-        frame = frame.f_back
-    return [name]

@@ -8,7 +8,10 @@ from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from mmadapt._engine.loader import CollateWrapper
+from mmadapt._step.blocks import map_tensors
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.micro_batches import count_samples, stacks_samples, take
 
@@ -59,3 +62,36 @@ class PieceCollate(CollateWrapper):
     def _deal(self, samples: Any) -> list[Any]:
         pieces = max(min(self._ranks, len(samples) // self._fewest), 1)
         return [samples[first::pieces] for first in range(pieces)]
+
+
+class SmallerPieces:
+    """Deals each piece out again, to the ``parts`` devices that it stands for.
+
+    Args:
+        pieces: What cuts the batch into those pieces; ``None`` if it is one.
+        parts: The devices in each.
+        stacked: See ``stacks_samples``.
+    """
+
+    def __init__(
+        self, pieces: PieceCollate | SmallerPieces | None, parts: int, stacked: bool | None
+    ) -> None:
+        self._pieces, self._parts, self._stacked = pieces, parts, stacked
+
+    def split(self, batch: Any) -> list[tuple[int, Any]]:
+        stacked = self._stacked
+        pieces = (
+            self._pieces.split(batch) if self._pieces else [(count_samples(batch, stacked), batch)]
+        )
+        fewest = min(count for count, _ in pieces)
+        # A last batch that no sampler has padded must not leave BatchNorm with a lone sample.
+        parts = self._parts if fewest % self._parts == 0 else max(min(self._parts, fewest // 2), 1)
+        return [
+            (
+                len(samples),
+                map_tensors(torch.Tensor.contiguous, take(piece, samples, count, stacked)),
+            )
+            for first in range(parts)
+            for count, piece in pieces
+            for samples in [range(first, count, parts)]
+        ]

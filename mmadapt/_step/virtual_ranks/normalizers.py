@@ -45,6 +45,10 @@ class SharedNormalizers:
             yield
         self._pieces.append(values)
 
+    @property
+    def is_used(self) -> bool:
+        return any(self._pieces)
+
     def reduce(self, scale: float = 1.0) -> None:
         if len({len(values) for values in self._pieces}) > 1:
             raise RuntimeError(_UNEVEN)

@@ -18,7 +18,7 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._state.backup import BatchBackup, GradientBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._step.micro_batches import merge_logs
-from mmadapt._step.virtual_ranks.collate import PieceCollate
+from mmadapt._step.virtual_ranks.collate import PieceCollate, SmallerPieces
 from mmadapt._step.virtual_ranks.ddp_options import DdpOptions
 from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers, rescaled
 from mmadapt._step.virtual_ranks.state import DeviceStates
@@ -40,7 +40,7 @@ class Pieces:
     """
 
     plan: StepPlan
-    collate: PieceCollate | None
+    collate: PieceCollate | SmallerPieces | None
     devices: float
     loss_weight: float
     shared_normalizers: bool

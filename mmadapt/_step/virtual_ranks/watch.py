@@ -1,0 +1,113 @@
+"""Noticing that a model deals with other ranks, even where there are none."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from mmengine.optim import OptimWrapper
+from torch import nn
+
+from mmadapt._engine.patch import Patch
+from mmadapt._step.virtual_ranks import normalizers
+
+ASKS_FOR_RANKS = frozenset(('get_dist_info', 'get_world_size'))
+# Code that may run alone asks the first of these before it calls another.
+_WATCHED = ('is_initialized', 'get_world_size', 'all_reduce', 'all_gather', 'broadcast')
+_DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE, __name__)
+_HARMLESS = ('get_rank', 'get_local_rank', 'is_main_process', 'wrapper', 'barrier')
+# SyncBatchNorm is accounted for, and mmengine asks in order to log.
+_ACCOUNTED_FOR = ('torch.', 'mmengine.', 'mmadapt.', 'mmcv.ops.sync_bn')
+_TELL_THE_WORLD_SIZE = ASKS_FOR_RANKS | {'is_distributed', 'is_initialized', 'WORLD_SIZE'}
+
+
+class RankWatch:
+    """Calls ``note`` with the name of each such function that the model calls.
+
+    Attributes:
+        expected: The names to pass over.
+    """
+
+    def __init__(
+        self, model: nn.Module, note: Callable[[str], Any], expected: Collection[str] = ()
+    ) -> None:
+        self._model, self._note, self.expected = model, note, {*expected, *_HARMLESS}
+        # Made once, or torch.compile would compile again for each step's.
+        names = _WATCHED if torch.distributed.is_available() else ()
+        self._functions = {name: self._watched(name) for name in names}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, function in self._functions.items():
+                stack.enter_context(Patch(torch.distributed, name, function))
+            yield
+
+    def _watched(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch.distributed, name)
+
+        def watch(*args: Any, **kwargs: Any) -> Any:
+            self._look_at(sys._getframe(1), name)  # noqa: SLF001
+            return function(*args, **kwargs)
+
+        return watch
+
+    def _look_at(self, frame: FrameType | None, name: str) -> None:
+        """Note the outermost of the libraries' functions on the stack, if the model called it."""
+        while frame is not None and _module_of(frame).startswith(_DIST_MODULES):
+            name, frame = frame.f_code.co_name, frame.f_back
+        if frame is None or name in self.expected or _module_of(frame).startswith(_ACCOUNTED_FOR):
+            return
+        # What a preprocessor shares is a random draw, such as YOLOX's input size.
+        preprocessor = getattr(self._model, 'data_preprocessor', self._model)
+        while frame is not None:
+            owner = frame.f_locals.get('self')
+            if owner is preprocessor is not self._model or isinstance(owner, OptimWrapper):
+                return
+            frame = frame.f_back
+        self._note(name)
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get('__name__', '')
+
+
+def built_for_the_ranks(model: nn.Module) -> list[str]:
+    """The classes in a model whose constructors ask how many ranks there are.
+
+    The model is built before any hook runs, so this can only be read from their code.
+    """
+    preprocessor = getattr(model, 'data_preprocessor', None)
+    passed_over = {*preprocessor.modules()} if isinstance(preprocessor, nn.Module) else ()
+    kinds = dict.fromkeys(type(module) for module in model.modules() if module not in passed_over)
+    return [kind.__name__ for kind in kinds if _asks_when_built(kind)]
+
+
+def _asks_when_built(kind: type) -> bool:
+    pending = [vars(base).get('__init__') for base in kind.__mro__]
+    seen = set()
+    for candidate in pending:
+        function = inspect.unwrap(candidate) if inspect.isfunction(candidate) else None
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        is_library = function.__globals__.get('__name__', '').startswith(_ACCOUNTED_FOR)
+        # RTMDet and mmyolo ask in order to convert their BatchNorm, which is accounted for.
+        if is_library or 'use_syncbn' in function.__code__.co_varnames:
+            continue
+        words = _words_in(function.__code__)
+        if words & _TELL_THE_WORLD_SIZE:
+            return True
+        pending += [function.__globals__.get(word) for word in words]
+        pending += [inspect.getattr_static(kind, word, None) for word in words]
+    return False
+
+
+def _words_in(code: CodeType) -> set[str]:
+    words = {*code.co_names, *(each for each in code.co_consts if each == 'WORLD_SIZE')}
+    return words.union(*(_words_in(each) for each in code.co_consts if isinstance(each, CodeType)))
