@@ -12,6 +12,7 @@ from torch import nn
 
 from mmadapt import _torch
 from mmadapt._state.backup import ModuleBackup
+from mmadapt._state.gradient_hooks import GradientHooks
 from mmadapt._state.rng import RngState, preserve_rng
 from mmadapt._state.tensors import checksums, has_checksum
 
@@ -92,10 +93,16 @@ class BlockState:
         groups = itertools.groupby(self._weights, lambda each: (each.dtype, each.device))
         return checksums([_torch.concatenate_flat([p.data for p in group]) for _, group in groups])
 
-    def may_be_revisited(self) -> bool:
-        """An early answer that does not wait for the device. ``revisited`` makes sure."""
+    def weights_then_and_now(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The checksums of the trained parameters, of which there is no copy."""
+        return self._checksums, self._sum_weights()
+
+    def may_be_revisited(self, waits: bool) -> bool:
+        """Unless it ``waits`` for the device, it misses a write to a weight's ``.data``."""
         versions = [*map(_torch.version_of, self._weights)]
-        return self._backup.is_complete and versions == self._versions
+        if not self._backup.is_complete or versions != self._versions:
+            return False
+        return not waits or torch.equal(*self.weights_then_and_now())
 
     @contextmanager
     def revisited(self) -> Iterator[bool]:
@@ -113,5 +120,5 @@ class BlockState:
                 stack.enter_context(
                     torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
                 )
-            lost = self._backup.try_to_restore()
-            yield not lost and torch.equal(self._sum_weights(), self._checksums)
+            stack.callback(GradientHooks(self._backup.parameters).restore)
+            yield not self._backup.try_to_restore()

@@ -8,7 +8,7 @@ out to overwrite its input therefore keeps its activations, and comes out right.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,8 +20,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from mmadapt import _torch
 from mmadapt._engine.patch import Patch
 from mmadapt._memory.heap import HeapTrimmer
-from mmadapt._memory.oom import RemedyError
+from mmadapt._state.tensors import has_checksum
 from mmadapt._step.blocks import BlockState, find_blocks, leaves_of, map_tensors
+from mmadapt._step.repeats import Verdicts, refusal, sums_of, unrepeatable
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load, storage_of
 from mmadapt._step.transcript import Transcript
 
@@ -32,9 +33,6 @@ _SEGMENT_RATIO = 4
 _PLAIN_VALUES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device, slice)
 _ALIGNMENT = 64
 
-# Blocks that have shown that they cannot be run again. Their layers are tried in their place.
-_unrepeatable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
 
 class _Slot:
     """What autograd holds in place of a tensor that a block has saved."""
@@ -44,6 +42,7 @@ class _Slot:
         self.content: Saved | None = Kept(tensor)
         self.version = _torch.version_of(tensor)
         self.segment: _Segment | None = None
+        self.checksum: torch.Tensor | None = None
 
 
 def _layout(tensor: torch.Tensor) -> tuple:
@@ -66,9 +65,8 @@ class _Call:
         self.state = BlockState(block)
         self.transcript = Transcript()
         self.slots: list[weakref.ref[_Slot]] = []
-        self.fingerprint: list[torch.Tensor] = []
 
-    def repeat(self, previous: Any) -> Any:
+    def repeat(self, previous: Any, verdicts: Verdicts) -> Any:
         """Fill the slots that are empty, and return the block's output."""
         saved: list[torch.Tensor] = []
         loaded: dict[_Argument, torch.Tensor] = {}
@@ -87,46 +85,33 @@ class _Call:
 
         args, kwargs = map_tensors(restore, self.arguments, _Argument)
         with (
-            self.state.revisited() as is_as_before,
+            self.state.revisited() as is_restored,
             self.transcript.following(),
             saved_tensors_hooks(pack, saved.__getitem__),
         ):
+            weights = self.state.weights_then_and_now()
             output = self.forward(*args, **kwargs)
         slots = [reference() for reference in self.slots]
         if not (
             len(saved) == len(slots)
             and all(s is None or s.layout == _layout(t) for s, t in zip(slots, saved))
-            and is_as_before
-            and _are_alike(self.fingerprint, _fingerprint(output))
+            and is_restored
         ):
-            _unrepeatable.add(self.block)
-            raise RemedyError(f'{type(self.block).__name__} gave another result when run again.')
+            raise refusal(self.block)
+        # The gradients are those of the plain step if what was dropped has come back as it was.
+        dropped = [(slot.checksum, tensor) for slot, tensor in zip(slots, saved) if slot]
+        dropped = [(checksum, tensor) for checksum, tensor in dropped if checksum is not None]
+        pairs = [weights]
+        if dropped:
+            checksums, tensors = zip(*dropped)
+            again = sums_of(tensors)
+            pairs.append((torch.stack([each.to(again.device) for each in checksums]), again))
+        verdicts.add(self.block, pairs)
         for slot, tensor in zip(slots, saved):
             if slot is not None and slot.content is None:
                 slot.content = Kept(tensor)
         saved.clear()
         return output
-
-
-def _fingerprint(output: Any) -> list[torch.Tensor]:
-    """A grid of values from each output. It shows a block with a source of chance of its own."""
-    return [
-        each.detach()[tuple(slice(n // 8, None, n // 4 + 1) for n in each.shape)].clone()
-        for each in leaves_of(output)
-        if isinstance(each, torch.Tensor) and each.requires_grad and is_ordinary(each)
-    ]
-
-
-def _are_alike(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    if [each.shape for each in first] != [each.shape for each in second]:
-        return False
-    for a, b in zip(first, second):
-        if a.numel():
-            a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
-            # Kernels that add with atomics differ in their last bits from run to run.
-            if (a - b).abs().max() > a.abs().max() * (0 if a.is_cpu else 0.02):
-                return False
-    return True
 
 
 class _Segment:
@@ -164,6 +149,8 @@ class Recomputation:
 
     def __init__(self, device: torch.device, keep: Callable[[torch.Tensor], Saved] = Kept) -> None:
         self._heap = HeapTrimmer(device)
+        self._verdicts = Verdicts(device)
+        self._unsummed: dict[_Slot, torch.Tensor] = {}
         self.is_suspended = False
         self._keep = keep
         self._is_inside = False
@@ -178,13 +165,16 @@ class Recomputation:
             stack.callback(self._heap.close)
             stack.enter_context(saved_tensors_hooks(self._save_outside_blocks, load))
             for block in find_blocks(model, share):
-                if block not in _unrepeatable:
+                if block not in unrepeatable:
                     forward = partial(self._forward, block, block.forward)
                     stack.enter_context(Patch(block, 'forward', forward))
             try:
                 yield
+                self._sum_dropped()
             finally:
+                self._unsummed = {}
                 self._segment, self.is_suspended = None, True
+            self._verdicts.read()
 
     @_torch.disable_dynamo
     def _save_outside_blocks(self, tensor: torch.Tensor) -> Saved:
@@ -216,6 +206,7 @@ class Recomputation:
         )
 
     def _record(self, block: nn.Module, forward: Any, given: Any, inputs: list[Any]) -> Any:
+        self._sum_dropped()
         segment, self._segment = self._segment, None
         if segment is not None and len(inputs) == 1 and segment.leads_to(inputs[0]):
             outside = []
@@ -246,9 +237,13 @@ class Recomputation:
         segment.kept_storages |= set(map(storage_of, outside))
         if written & segment.kept_storages or call.transcript.problem:
             if next(block.children(), None) is not None:
-                _unrepeatable.add(block)
-        elif call.state.may_be_revisited() and self._drop(segment, saved, outside, arguments):
-            call.fingerprint = _fingerprint(output)
+                unrepeatable.add(block)
+        elif call.state.may_be_revisited(self._verdicts.are_read_at_once(block)) and self._drop(
+            segment, saved, outside, arguments
+        ):
+            self._unsummed = {slot: t for slot, t in saved.items() if slot.content is None}
+            tensors = (each for each in leaves_of(output) if isinstance(each, torch.Tensor))
+            self._sum_dropped(but={*map(storage_of, filter(is_ordinary, tensors))})
             segment.add(call, output)
             if any(slot.content is None for slot in saved):
                 segment.calls_to_repeat = len(segment.calls)
@@ -257,6 +252,12 @@ class Recomputation:
             if slot.content is not None and slot.version == _torch.version_of(tensor):
                 slot.content = self._keep(tensor)
         return output
+
+    def _sum_dropped(self, but: Collection[int] = ()) -> None:
+        """An output waits for the next block, as the model may write to it through ``.data``."""
+        ready = [slot for slot, tensor in self._unsummed.items() if storage_of(tensor) not in but]
+        for slot, checksum in zip(ready, sums_of([self._unsummed.pop(slot) for slot in ready])):
+            slot.checksum = checksum
 
     def _drop(
         self,
@@ -272,6 +273,7 @@ class Recomputation:
             for slot, storage in storages.items()
             if storage not in segment.kept_storages
             and saved[slot].nbytes >= SMALLEST_BYTES
+            and has_checksum(saved[slot])
             and not _torch.is_parameter_or_its_view(saved[slot])
             and slot.version == _torch.version_of(saved[slot])
         }
@@ -306,11 +308,12 @@ class Recomputation:
     @_torch.disable_dynamo
     def _load(self, slot: _Slot) -> torch.Tensor:
         if slot.content is None and slot.segment is not None:
+            self._sum_dropped()
             self._segment, output = None, None
             with self._inside(), torch.enable_grad():
                 for call in slot.segment.calls[: slot.segment.calls_to_repeat]:
                     self._heap.check()
-                    output = call.repeat(output)
+                    output = call.repeat(output, self._verdicts)
         assert slot.content is not None
         self._heap.check()
         return slot.content.load()

@@ -17,7 +17,7 @@ from mmadapt._engine.patch import stand_in_parameters
 from mmadapt._memory import host
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import backup_bytes
-from mmadapt._step import offload_stores
+from mmadapt._step import offload_stores, repeats
 from mmadapt._step.remedies import exact_remedies, parse_remedy, stronger_remedies
 
 CPU = torch.device('cpu')
@@ -107,6 +107,32 @@ class WritesItsWeights(Block):
         return self.branch(x)
 
 
+class WritesItsWeightsData(Block):
+    def forward(self, x):
+        self.first.weight.data.mul_(0.9)
+        return self.branch(x)
+
+
+class HooksOnce(Block):
+    is_hooked = False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.is_hooked = True
+            self.first.weight.register_hook(lambda gradient: gradient / 2)
+        return super().forward(x)
+
+
+class DropsRows(Block):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        kept = torch.rand(len(x), 1, generator=self.generator) > 0.01
+        return super().forward(x * kept.to(x.device))
+
+
 class Net(nn.Module):
     def __init__(self, block=Block, depth=4):
         super().__init__()
@@ -164,6 +190,9 @@ MODELS = {
     'attention': lambda: Net(Attends),
     'gradient in forward': lambda: Net(TakesAGradient),
     'written weights': lambda: Net(WritesItsWeights),
+    'written data': lambda: Net(WritesItsWeightsData),
+    'hook set once': lambda: Net(HooksOnce),
+    'own generator': lambda: Net(DropsRows),
     'vmap': MapsItsBlocks,
     'scripted': lambda: Net(lambda: torch.jit.script(nn.Linear(WIDTH, WIDTH))),
 }
@@ -341,6 +370,62 @@ def test_a_block_that_cannot_repeat_itself_fails_once_and_is_then_left_alone():
         gradient('recompute')
     assert is_out_of_memory(caught.value)
     assert torch.equal(gradient('recompute'), gradient())
+
+
+class HidesItsNoise(Block):
+    """Its output shows nothing of its draws, but its gradients do."""
+
+    def forward(self, x):
+        noise = torch.rand(x.shape, generator=OUTSIDE_THE_MODEL) * NOISE[0]
+        return x + 0 * self.branch(x + noise)
+
+
+class ClampsBetweenBlocks(Net):
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x)
+            x.data.clamp_(-0.5, 0.5)
+        return x
+
+
+NOISE = [1]
+
+
+@pytest.mark.parametrize(
+    'make_model',
+    [
+        lambda: Net(HidesItsNoise),
+        ClampsBetweenBlocks,
+        lambda: ClampsBetweenBlocks(LeavesItsInputUnsaved, depth=1),
+    ],
+)
+def test_what_does_not_come_back_bit_for_bit_is_a_remedy_that_failed(make_model):
+    with pytest.raises(RuntimeError, match='gave another result') as caught:
+        outcome(make_model, 'recompute')
+    assert is_out_of_memory(caught.value)
+
+
+def test_once_a_block_is_shown_to_repeat_the_host_does_not_wait_for_it(monkeypatch):
+    """Simulated: the CPU is treated as a device for which the host would have to wait."""
+    model, reads, warnings = Net(HidesItsNoise), [], []
+    monkeypatch.setattr(repeats, '_NEVER_WAITED_FOR', ())
+    monkeypatch.setattr(repeats, 'print_log', lambda text, **_: warnings.append(text))
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reads[-1] += func.__name__ in ('item', 'equal', '__bool__')
+            return func(*args, **kwargs or {})
+
+    item = torch.Tensor.item
+    monkeypatch.setattr(torch.Tensor, 'item', lambda t: reads.append(reads.pop() + 1) or item(t))
+    monkeypatch.setitem(globals(), 'NOISE', [0])
+    for step in range(5):
+        NOISE[0] = int(step == 4)
+        reads.append(0)
+        with applied(model, 'recompute'), Reads():
+            model(torch.randn(ROWS, WIDTH)).backward()
+        assert len(warnings) == (step == 4)
+    assert reads[0] and reads[3:] == [0, 0] and 'were not exact' in warnings[0]
 
 
 def test_a_model_that_uses_torch_func_is_a_remedy_that_failed():
