@@ -64,9 +64,10 @@ def test_a_larger_piece_gives_way_to_the_recipes_once_they_differ(tmp_path, then
 
 def test_auto_goes_back_for_good_also_when_it_resumes(tmp_path, clock):  # noqa: F811
     clock(lambda size: 1 + size)
-    cfg = with_hook(late('sum'), mode='auto')
+    assert plan_of(Run(with_hook(late('sum'), mode='auto'), tmp_path / 'idle')) == (4, [])
+    cfg = with_hook(late('hardest'), mode='auto')
     run = Run(cfg, tmp_path / 'whole')
-    assert plan_of(run) == (16, []) and 'At iteration 3, loss_sum differs' in run.log
+    assert plan_of(run) == (16, []) and 'At iteration 3, the loss differs' in run.log
     assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
     resumed = Run(cfg, tmp_path / 'resumed', resume=True, load_from=str(run.folder / 'iter_4.pth'))
     torch.testing.assert_close(resumed.weights(), run.weights(), rtol=0, atol=0)

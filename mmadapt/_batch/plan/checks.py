@@ -31,6 +31,8 @@ from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch
 
 # A comparison takes about as long as one to four pieces do.
 _INTERVAL = 512
+# The iterations in which a second difference confirms a first one.
+_SUSPICION = 8
 # In the message hub, which checkpoints keep.
 _WENT_BACK = 'mmadapt_takes_recipe_pieces'
 
@@ -66,7 +68,7 @@ class CheckedStep:
         self._watch = RankWatch(self._run.bare_model, self._note_call, expected)
         self._needs_normalizers = False
         self._compares = piece.size != recipe_size
-        self._is_due = self._is_suspected = False
+        self._is_due, self._suspected_until = False, -1
         self._agreed_at: int | None = None
         self._terms: set[str] | None = None
 
@@ -112,13 +114,13 @@ class CheckedStep:
         if state := runner.message_hub.get_info(_WENT_BACK):
             self._go_back(**state)
             return
-        is_power_of_two = not runner.iter & (runner.iter - 1)
-        if not (self._is_due or is_power_of_two or runner.iter % _INTERVAL == 0):
+        is_suspected = runner.iter <= self._suspected_until
+        if not (self._is_due or is_suspected or _is_scheduled(runner.iter, runner.max_iters)):
             return
         comparison = Comparison(self._run.bare_model, optim_wrapper, self._piece, Cut(self._size))
         outcomes = on_every_rank(lambda: self._compare(comparison, data, optim_wrapper))
         differences, obstacles, uses_normalizers = zip(*filter(None, outcomes), (None,) * 3)
-        was_suspected, self._is_due, self._is_suspected = self._is_suspected, False, False
+        self._is_due = False
         if obstacle := next(filter(None, obstacles), None):
             self._compares = False
             runner.logger.warning(
@@ -126,8 +128,8 @@ class CheckedStep:
                 f'as the run goes on, because {obstacle}. Only the probe speaks for them.'
             )
         elif difference := next(filter(None, differences), None):
-            self._act_on(difference, was_suspected, any(uses_normalizers))
-        elif all(outcomes):
+            self._act_on(difference, is_suspected, any(uses_normalizers))
+        elif all(outcomes) and not is_suspected:
             self._agreed_at = runner.iter + 1
 
     def _compare(
@@ -166,7 +168,7 @@ class CheckedStep:
                 f"recipe's pieces of {self._size}."
             )
         elif not was_suspected:  # Once, it may be a tie that rounding broke the other way.
-            self._is_due = self._is_suspected = True
+            self._suspected_until = runner.iter + _SUSPICION
         elif self._is_exact():
             raise self._stop(problem, is_unanimous=True)
         else:
@@ -208,3 +210,10 @@ class CheckedStep:
             f"mode='exact' cannot reproduce this recipe from iteration {runner.iter + 1} on: "
             f"{problem}. Run it on the recipe's devices, or accept that with mode='auto'.{saved}"
         )
+
+
+def _is_scheduled(iteration: int, iterations: int) -> bool:
+    """Often at first, when a model changes fastest, and near the end, so that no run escapes."""
+    is_power_of_two = not iteration & (iteration - 1)
+    is_near_end = iterations - iteration in (2, _SUSPICION)
+    return is_power_of_two or is_near_end or iteration % _INTERVAL == 0

@@ -22,7 +22,8 @@ def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[i
     if share % target.batch_size == 0:
         enough = [size for size in enough if size % target.batch_size == 0]
     is_tied = traits.per_batch or traits.histories or traits.per_device not in ('', PADS)
-    return enough if traits.loss == 'mean' and not is_tied else enough[:1]
+    is_mean = traits.loss == 'mean' and not traits.has_idle_terms
+    return enough if is_mean and not is_tied else enough[:1]
 
 
 def smaller_is_harmless(traits: Traits) -> bool:

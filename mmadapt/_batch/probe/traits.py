@@ -22,6 +22,7 @@ from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import checksums, has_checksum
+from mmadapt._state.walk import Contents
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
 from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch, built_for_the_ranks
@@ -32,6 +33,8 @@ BatchOf = Callable[[Sequence[int]], Any]
 # mmengine's revert_sync_batchnorm leaves a _BatchNormXd where a SyncBatchNorm was.
 _SYNCED, _REVERTED = 'SyncBatchNorm', '_BatchNormXd'
 PADS = 'each device pads its own batch'
+# These begin to act only once a model has learnt. Named here, they need not stop a run halfway.
+_PER_BATCH = {'GridRoIHead': 'max_num_grid', 'OHEMPixelSampler': 'min_kept'}
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
 
@@ -52,8 +55,9 @@ class Traits:
         loss_counts_ranks: Whether it multiplies its loss by their number, as mmyolo's heads do.
         histories: Lists that grow at each step.
         written_weights: A trained parameter that every forward pass moves further, if any.
-        per_batch: Settings that count something in each device's batch. The caller fills it in.
+        per_batch: Settings that count something in each device's batch.
         loss: How the loss follows the batch size: ``'mean'``, ``'sum'`` or ``'other'``.
+        has_idle_terms: Whether a term of the loss is zero, so that nothing is known of it.
         per_device: What else it does to each device's batch as a whole, if anything.
     """
 
@@ -70,6 +74,7 @@ class Traits:
     written_weights: str = ''
     per_batch: list[str] = field(default_factory=list)
     loss: str = 'other'
+    has_idle_terms: bool = False
     per_device: str = 'each device may normalise its own loss (there was no memory to check)'
 
 
@@ -96,6 +101,8 @@ def examine(
     traits.batch_norm, traits.sync_norm = not all(synced), any(synced)
     traits.sync_norm_works = any(_SYNCED in class_names(type(norm)) for norm in norms)
     traits.built_for_ranks = built_for_the_ranks(model)
+    held = {type(each).__name__ for each in Contents({'model': model}).found.values()}
+    traits.per_batch = [f'{name}.{_PER_BATCH[name]}' for name in sorted(held & _PER_BATCH.keys())]
     if isinstance(optim_wrapper, OptimWrapperDict) or not isinstance(optim_wrapper, OptimWrapper):
         traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
     if traits.unsplittable:
@@ -204,7 +211,7 @@ def _find_growth(traits: Traits, losses: Losses, first: range, once: Terms, agai
     loss = _how_loss_grows(once, again, losses([*first, *first]))
     if loss != 'mean':
         loss = _how_loss_grows(once, again, _doubled_above_floors(losses, first, once))
-    traits.loss = loss
+    traits.loss, traits.has_idle_terms = loss, not all(once.values())
     if loss == 'mean' and traits.shared_normalizers:
         held = _doubled_above_floors(losses, first, once, normalizer_scale=0.5)
         traits.divides_by_normalizers = _how_loss_grows(once, again, held) == 'sum' and all(

@@ -267,7 +267,7 @@ class Trials:
         work = partial(examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn)
         self._sandbox.tolerant = tolerant
         self._sandbox.experiment(work, self._own_limit)
-        traits.per_batch = per_batch_settings(self._run.bare_model, self._options.rules)
+        traits.per_batch += per_batch_settings(self._run.bare_model, self._options.rules)
         return traits
 
     def _peak(self, measurements: Sequence[Measurement]) -> int | None:
