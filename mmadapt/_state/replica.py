@@ -12,7 +12,7 @@ from torch import nn
 
 from mmadapt import _torch
 from mmadapt._state.backup import found_in, walk_parts
-from mmadapt._state.frozen import find_still, put_back_moved
+from mmadapt._state.frozen import MOST_COPIED_ELEMENTS, find_still, put_back_moved
 from mmadapt._state.gradient_hooks import GradientHooks
 from mmadapt._state.object_copies import ObjectCopies
 from mmadapt._state.tensors import (
@@ -61,9 +61,11 @@ class Replica:
             tensors += self.statistics
         self._still, moving = find_still(_untrained(parameters, trained))
         tensors = _untrained(tensors, trained) + moving
-        self._small.append(TensorCopies((t for t in tensors if not _is_large(t)), on_host=False))
+        most = _most_elements_copied(tensors)
+        self._small.append(TensorCopies((t for t in tensors if t.numel() <= most), on_host=False))
+        large = [each for each in tensors if each.numel() > most]
         earlier = last._large if last else {}  # noqa: SLF001
-        self._large: dict[int, Value] = _copy_large([*filter(_is_large, tensors)], earlier)
+        self._large: dict[int, Value] = _copy_large(large, earlier)
 
     def restore(self, present: Replica | None) -> list[str]:
         """Make the model this replica. Returns the names of what may have kept a change."""
@@ -110,8 +112,11 @@ def _untrained(tensors: list[Any], trained: Collection[int]) -> list[torch.Tenso
     return [each for each in found if _storage(each) not in trained]
 
 
-def _is_large(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > SMALL_ELEMENTS
+def _most_elements_copied(tensors: list[torch.Tensor]) -> int:
+    """A frozen first stage is copied for each replica, which costs less than comparing it."""
+    sizes = (each.numel() for each in tensors)
+    middling = sum(size for size in sizes if SMALL_ELEMENTS < size <= MOST_COPIED_ELEMENTS)
+    return MOST_COPIED_ELEMENTS if middling <= 8 * MOST_COPIED_ELEMENTS else SMALL_ELEMENTS
 
 
 def _copy_large(tensors: list[torch.Tensor], earlier: dict[int, Value]) -> dict[int, Value]:

@@ -87,6 +87,7 @@ def test_where_sync_bn_needs_the_whole_piece_exact_stops_and_auto_warns(tmp_path
         Run(with_hook(cfg, mode='exact'), tmp_path / 'exact')
     log = Run(with_hook(cfg, mode='auto'), tmp_path / 'auto').log
     assert log.count("Unlike on the recipe's devices, at iteration 4 the loss differs") == 1
+    assert 'At iteration 3, the loss differs' in log
 
 
 def test_smaller_pieces_are_checked_too(tmp_path):

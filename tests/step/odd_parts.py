@@ -46,7 +46,7 @@ class InPlainTensor(nn.Module):
 
 
 class InLargeTensor(InPlainTensor):
-    elements = 2**15
+    elements = 2**17
 
 
 class InFrozenWeight(InPlainTensor):

@@ -193,9 +193,12 @@ MODELS = {
     'written data': lambda: Net(WritesItsWeightsData),
     'hook set once': lambda: Net(HooksOnce),
     'own generator': lambda: Net(DropsRows),
-    'vmap': MapsItsBlocks,
     'scripted': lambda: Net(lambda: torch.jit.script(nn.Linear(WIDTH, WIDTH))),
 }
+
+
+if torch.__version__ >= (2, 2):  # Before, vmap refused every remedy, which is then one that failed.
+    MODELS['vmap'] = MapsItsBlocks
 
 
 def applied(model, *remedies):

@@ -169,6 +169,10 @@ class CheckedStep:
             )
         elif not was_suspected:  # Once, it may be a tie that rounding broke the other way.
             self._suspected_until = runner.iter + _SUSPICION
+            runner.logger.warning(
+                f'At iteration {runner.iter + 1}, {problem}. The next {_SUSPICION} iterations are '
+                'compared too.'
+            )
         elif self._is_exact():
             raise self._stop(problem, is_unanimous=True)
         else:
