@@ -101,6 +101,17 @@ def test_auto_names_a_collective_that_starts_late(tmp_path, name):
     assert ('averaged over the pieces' in log) is (name == 'reduce_mean')
 
 
+@pytest.mark.ops
+def test_exact_stops_at_a_late_reduce_mean_and_reproduces_it_once_resumed(tmp_path):
+    cfg = with_hook(late('reduce_mean'), mode='exact')
+    with pytest.raises(AdaptError, match='from iteration 3 on: the model calls reduce_mean'):
+        Run(cfg, tmp_path / 'exact')
+    resumed, planned = Run(cfg, tmp_path / 'exact', resume=True), late('reduce_mean', 4)
+    planned.custom_hooks[-1]['shared_normalizers'] = True
+    assert resumed.trace.sizes == [16] * 6
+    assert_weights(resumed, Run(planned, tmp_path / 'planned').runner.model.state_dict())
+
+
 def test_before_batch_norm_gets_fewer_samples_each_size_gets_every_remedy():
     """Simulated: 2 samples fit plainly, 4 with recomputing, and 8 with offloading."""
 
