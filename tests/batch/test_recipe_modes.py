@@ -103,7 +103,7 @@ def emulate_devices(cfg, tmp_path, devices=4, size=4, accumulation=1, sync_buffe
     for model in models[1:]:
         for ours, theirs in zip(model.modules(), first.modules()):
             ours._parameters = theirs._parameters
-    optimizer = torch.optim.SGD(first.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(first.parameters(), lr=cfg.optim_wrapper.optimizer.lr, momentum=0.9)
     data, iteration = Points(cfg.train_dataloader.dataset.length), 0
     for epoch in range(cfg.train_cfg.max_epochs):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(3 + epoch))
@@ -111,9 +111,11 @@ def emulate_devices(cfg, tmp_path, devices=4, size=4, accumulation=1, sync_buffe
         for batch in order.split(devices * size):
             for rank, model in enumerate(models):
                 samples = default_collate([data[int(at)] for at in batch[rank::devices]])
-                (model(**samples, mode='loss')['loss'] / devices / accumulation).backward()
+                (model(**samples, mode='loss')['loss'] / accumulation).backward()
             iteration += 1
             if iteration % accumulation == 0:
+                for parameter in first.parameters():
+                    parameter.grad /= devices
                 optimizer.step()
                 optimizer.zero_grad()
             optimizer.param_groups[0]['lr'] *= 0.9
@@ -178,6 +180,10 @@ class OwnSampler(DefaultSampler):
         return super().__iter__()
 
 
+class Batches(torch.utils.data.BatchSampler):
+    pass
+
+
 class BlindSampler(OwnSampler):
     def __init__(self, **options):
         super().__init__(**options)
@@ -189,8 +195,9 @@ class BlindSampler(OwnSampler):
     [
         dict(collate_fn=dict(type=f'{HERE}.own_collate')),
         dict(sampler=dict(type=f'{HERE}.OwnSampler')),
+        dict(batch_sampler=dict(type=f'{HERE}.Batches', drop_last=False)),
     ],
-    ids=['collate', 'sampler'],
+    ids=['collate', 'sampler', 'batch sampler'],
 )
 def test_each_device_samples_and_collates_by_itself(tmp_path, monkeypatch, part):
     monkeypatch.setattr(toys.Trace, 'before_train_iter', Hook.before_train_iter)
@@ -271,11 +278,18 @@ def test_a_sync_bn_model_gets_its_global_batch_whole(tmp_path, loss):
     assert_weights(run, emulate_devices(recipe(length=48), tmp_path, devices=1, size=16))
 
 
+@pytest.mark.parametrize('batch_sampler', [None, dict(type=f'{HERE}.Batches', drop_last=False)])
+def test_a_sync_bn_models_short_last_batch_is_padded_for_its_devices(tmp_path, batch_sampler):
+    cfg = recipe(dict(norm='SyncBN'), length=49)
+    cfg.train_dataloader.batch_sampler = batch_sampler
+    assert Run(with_hook(cfg, mode='exact'), tmp_path).trace.sizes == [16, 16, 16, 4] * 2
+
+
 @pytest.mark.parametrize(
     ('model', 'difference'),
     [
         (dict(talks=True), 'calls all_gather for 4 devices'),
-        (dict(history=True), 'each device would keep its own history'),
+        (dict(norm='SyncBN', history=True), 'each device would keep its own history'),
         (dict(norm='SyncBN', loss='root'), 'the loss depends on the batch size'),
     ],
 )
@@ -350,6 +364,20 @@ def test_where_nothing_exact_fits_auto_goes_on_and_exact_stops(tmp_path, device)
     run = Run(with_hook(long_recipe(), mode='auto'), tmp_path / 'auto')
     assert plan_of(run) == (2, [])
     assert 'BatchNorm sees 2 samples at a time, not 4' in run.log
+
+
+def test_a_batch_norm_that_needs_two_samples_gets_them_or_is_named(tmp_path):
+    cfg = long_recipe(auto_scale_lr=None)
+    cfg.train_dataloader.batch_size = 1
+    run = Run(with_hook(cfg, mode='auto', base_batch_size=2), tmp_path / 'auto')
+    assert plan_of(run) == (2, [])
+    eight = dict(base_batch_size=8)
+    for options in (dict(), dict(eight, mode='exact'), dict(eight, max_batch_size=1)):
+        with pytest.raises(AdaptError, match='A BatchNorm of the model cannot train') as caught:
+            Run(with_hook(cfg, **{'mode': 'auto', **options}), tmp_path / 'refused')
+        assert 'memory' not in str(caught.value)
+    cfg.train_dataloader.batch_size = 2
+    assert_weights(run, Run(cfg, tmp_path / 'stock').runner.model.state_dict())
 
 
 def test_smaller_pieces_keep_the_scale_of_a_summed_loss(tmp_path, device):

@@ -1,12 +1,16 @@
 """Upstream samplers, hooks, loops and models that keep a batch size of their own."""
 
 import pytest
+import torch
+from mmengine.logging import MessageHub
 from mmengine.registry import MODELS
 
 from mmadapt._batch.adapt.built_objects import per_batch_settings
+from mmadapt._batch.probe.largest_scale import pin_batch_augments
+from mmadapt._core.errors import AdaptError
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
-from tests.integration import recipes
+from tests.integration import four_ranks, recipes
 
 
 def check_same_as_adapted(cfg, tmp_path, **options):
@@ -121,7 +125,7 @@ def test_deformable_convolutions_get_a_size_that_they_can_run(tmp_path, digits):
     assert Run(with_hook(cfg, max_batch_size=11), tmp_path).trace.sizes == [8] * 3
 
 
-def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+def dynamic_rcnn(digits):
     cfg = recipes.mask_rcnn(digits)
     dynamic = recipes.upstream('mmdet', 'dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco.py').model
     cfg.model.roi_head.type = 'DynamicRoIHead'
@@ -129,6 +133,25 @@ def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
     cfg.model.train_cfg.rcnn.dynamic_rcnn = dict(
         dynamic.train_cfg.rcnn.dynamic_rcnn, update_iter_interval=4
     )
+    return cfg
+
+
+def test_each_of_dynamic_rcnns_devices_keeps_its_own_history(tmp_path, digits):
+    cfg = dynamic_rcnn(digits)
+    cfg.train_dataloader.batch_size = 2
+    run = Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)
+    assert (run.record['differences'], run.runner.iter) == ([], 3)
+    hook = next(hook for hook in run.runner.hooks if type(hook).__name__ == 'StepPlanHook')
+    hook._states.begin_iteration()
+    histories = set()
+    for rank in range(4):
+        with hook._states.as_rank(rank):
+            histories.add(tuple(run.runner.model.roi_head.iou_history))
+    assert [*map(len, histories)] == [3] * 4
+
+
+def test_dynamic_rcnn_dropblock_and_ghm_follow(tmp_path, digits):
+    cfg = dynamic_rcnn(digits)
     drop = dict(type='DropBlock', drop_prob=0.1, block_size=1, warmup_iters=8)
     cfg.model.backbone.update(depth=50, plugins=[dict(cfg=drop, position='after_conv3')])
     cfg.model.neck.in_channels = [32, 64, 128, 256]
@@ -180,3 +203,46 @@ def test_an_upstream_recipe_gets_no_warning_of_its_state_rules_or_loss(tmp_path,
     log = Run(with_hook(cfg, max_scale=2, rules=dict(Trace={})), tmp_path).log
     complaints = ('cannot restore', 'no rule', 'The loss', 'without a child')
     assert [line for line in log.splitlines() if any(words in line for words in complaints)] == []
+
+
+def rtmdet(digits):
+    cfg = recipes.upstream(
+        'mmdet',
+        'rtmdet/rtmdet_l_8xb32-300e_coco.py',
+        model=dict(
+            backbone=dict(widen_factor=0.125, deepen_factor=0.1),
+            neck=dict(in_channels=[32, 64, 128], out_channels=16, num_csp_blocks=1),
+            bbox_head=dict(in_channels=16, feat_channels=16, stacked_convs=1, num_classes=10),
+        ),
+        train_cfg=dict(max_epochs=1),
+    )
+    cfg.train_dataloader.dataset = dict(recipes.scenes(digits, four_ranks.DETECT), indices=16)
+    cfg.train_dataloader.pin_memory = False
+    cfg.model.bbox_head.exp_on_reg = False  # as in RTMDet-s, whose first boxes are points
+    cfg.custom_hooks, cfg.param_scheduler, cfg.auto_scale_lr = [], None, None
+    return cfg
+
+
+def test_rtmdets_loss_is_a_mean_though_its_divisor_starts_at_the_floor(tmp_path, digits):
+    full = Run(with_hook(rtmdet(digits), max_scale=4), tmp_path / 'full')
+    assert (full.record['batch_size'], full.record['lr_factor']) == (16, 2)
+    assert 'The loss' not in full.log
+    exact = Run(with_hook(rtmdet(digits), mode='exact', base_batch_size=16), tmp_path / 'exact')
+    plan = exact.record['plan']
+    assert (plan['loss_weight'], plan['shared_normalizers']) == (1, 'per_device')
+
+
+def test_the_probe_pins_pp_yoloes_resize_of_a_list_to_its_largest_size():
+    resize = pytest.importorskip('mmyolo.models').PPYOLOEBatchRandomResize((32, 160))
+    MessageHub.get_instance('resize').update_info('iter', 0)
+    pin_batch_augments(resize)
+    for _ in range(4):
+        images, _ = resize([torch.zeros(3, 64, 48)] * 2, dict(bboxes_labels=torch.zeros(1, 6)))
+        assert images.shape == (2, 3, 160, 160)
+
+
+def test_exact_stops_before_training_for_ohem_under_sync_bn(tmp_path, digits):
+    cfg = recipes.segformer(digits)
+    cfg.model.decode_head.sampler = dict(type='OHEMPixelSampler', thresh=0.7, min_kept=60)
+    with pytest.raises(AdaptError, match=r'OHEMPixelSampler\.min_kept counts in 8 samples'):
+        Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)

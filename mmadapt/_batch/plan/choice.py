@@ -11,6 +11,7 @@ from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
 from mmadapt._batch.plan import differences, explanation
 from mmadapt._batch.plan.fastest import PlanSearch, PlanTrial, Remedies, faster
+from mmadapt._batch.plan.hook import PER_DEVICE
 from mmadapt._batch.plan.target import new_batch, resumed_batch
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.traits import Traits
@@ -24,6 +25,8 @@ from mmadapt._core.search import first_size
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy
+
+_NEEDS_TWO = 'A BatchNorm of the model cannot train on one sample'
 
 
 def choose_plan(
@@ -40,12 +43,23 @@ def choose_plan(
 
     with trials_for(run, meter, options) as trials:
         smallest = first_size([n for n in sizes if n <= target.batch_size] or sizes)
+        if refuses_one := smallest == 1 and trials.needs_two_samples():
+            if not (sizes := sizes[1:]):
+                raise AdaptError(_needs_two(share))
+            smallest = sizes[0]
         trials.warm_up(smallest)
         traits = trials.examine(smallest)
+        if refuses_one and options.mode == 'exact' and not traits.sync_norm:
+            raise AdaptError(
+                f"{_NEEDS_TWO}, which is what each of the recipe's devices has. Raise batch_size, "
+                "or use mode='auto', which takes larger pieces."
+            )
         loader_options = trials.hold_batches_of(share)
         run.logger.info(explanation.HEADER)
         search = _search(run, trials, traits, share)
         best = _earlier_plan(search, earlier, world)
+        if best is not None and options.mode == 'exact':  # The model may have changed its ways.
+            _check_exact(traits, target, best.piece_size)
         if best is None:
             choose = _choose_exact if options.mode == 'exact' else _choose_fastest
             best = choose(search, traits, target, share, sizes)
@@ -74,6 +88,15 @@ def choose_plan(
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
+
+
+def _needs_two(share: int) -> str:
+    if share == 1:
+        return (
+            f'{_NEEDS_TWO}, and the global batch gives each rank no more. Raise batch_size or '
+            'base_batch_size.'
+        )
+    return f'{_NEEDS_TWO}, and max_batch_size or the model rules out a larger piece.'
 
 
 def _search(run: RunnerView, trials: Trials, traits: Traits, share: int) -> PlanSearch:
@@ -111,12 +134,16 @@ def _earlier_plan(search: PlanSearch, earlier: Decision | None, world: int) -> P
     return trial if trial.fits and not remedies else search.fit(size)
 
 
+def _check_exact(traits: Traits, target: Target, size: int) -> None:
+    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
+        raise AdaptError(explanation.not_exact(found, target))
+
+
 def _choose_exact(
     search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
 ) -> PlanTrial | None:
     size = differences.exact_piece_size(traits, target, share)
-    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
-        raise AdaptError(explanation.not_exact(found, target))
+    _check_exact(traits, target, size)
     if size not in sizes:
         raise AdaptError(
             f"mode='exact' needs pieces of {size} samples, which min_batch_size, max_batch_size, "
@@ -135,13 +162,17 @@ def _choose_fastest(
     smaller = [size for size in sizes if not faithful or size < faithful[0]]
     if traits.batch_norm or traits.sync_norm:
         smaller = [size for size in smaller if size > 1] or smaller
-    if best is None or (best.remedies and differences.smaller_is_harmless(traits)):
-        return faster(best, search.largest(smaller))
+    is_harmless = differences.smaller_is_harmless(traits)
+    if best is None or (best.remedies and is_harmless):
+        return faster(best, search.largest(smaller, at_any_cost=not is_harmless))
     return best
 
 
 def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -> dict[str, Any]:
     """The arguments of StepPlanHook."""
+    shared: bool | str = traits.shared_normalizers and best.piece_size < share
+    if traits.divides_by_normalizers and best.piece_size != target.batch_size:
+        shared = PER_DEVICE
     return dict(
         global_batch_size=target.global_batch_size,
         piece_size=best.piece_size,
@@ -149,6 +180,6 @@ def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -
         remedies=[str(remedy) for remedy in best.remedies],
         loss_weight=differences.loss_weight(traits, target, best.piece_size),
         loss_counts_ranks=traits.loss_counts_ranks,
-        shared_normalizers=traits.shared_normalizers and best.piece_size < share,
+        shared_normalizers=shared,
         per_device_state=not traits.collectives,
     )
