@@ -266,7 +266,7 @@ def test_the_same_run_rule(tmp_path, make, mode):
 @pytest.mark.parametrize('mode', ['auto', 'exact'])
 def test_with_no_clue_the_run_is_the_configured_one(tmp_path, mode):
     run = Run(with_hook(toys.epoch_recipe(), mode=mode), tmp_path / 'hook')
-    assert 'Nothing says what the recipe was tuned for' in run.log
+    assert 'The LR is taken to belong to the configured batch' in run.log
     assert_same_run(run, Run(toys.epoch_recipe(), tmp_path / 'stock'))
 
 
@@ -390,13 +390,13 @@ def test_smaller_pieces_keep_the_scale_of_a_summed_loss(tmp_path, device):
 
 
 def test_auto_shrinks_a_batch_that_a_small_data_set_cannot_use(tmp_path):
-    cfg = recipe(length=104, epochs=4, auto_scale_lr=dict(base_batch_size=256))
+    cfg = recipe(length=52, epochs=8, auto_scale_lr=dict(base_batch_size=256))
     cfg.param_scheduler = [dict(type='LinearLR', start_factor=0.5, by_epoch=False, end=10)]
     run = Run(with_hook(cfg, mode='auto'), tmp_path)
     assert run.trace.sizes == [4] * 104
     lrs = [lrs['lr'][0] for lrs in run.trace.lrs]
     assert lrs[8] < lrs[9] == pytest.approx(0.1 / 8)
-    assert 'the data set has only 104 samples, so the run takes 4' in run.log
+    assert 'the data set has only 52 samples, so the run takes 4' in run.log
 
 
 class Spike(Hook):

@@ -188,6 +188,26 @@ def test_a_backend_without_a_count_is_no_error():
         dist.destroy_process_group()
 
 
+def test_the_hooks_on_a_gradient_can_be_read():
+    weight = nn.Parameter(torch.zeros(1))
+    assert not _torch.gradient_hooks_of(weight)
+    weight.register_hook(abs)
+    assert [*_torch.gradient_hooks_of(weight).values()] == [abs]
+
+
+def test_a_function_knows_that_it_runs_under_vmap():
+    seen = []
+    torch.vmap(lambda row: seen.append(_torch.is_inside_transform()) or row)(torch.zeros(2))
+    assert seen == [True] and not _torch.is_inside_transform()
+
+
+def test_ddp_can_be_asked_to_broadcast_its_buffers(group):
+    ddp = DistributedDataParallel(nn.BatchNorm1d(1))
+    before = _torch.collectives_issued(group)
+    _torch.broadcast_buffers(ddp)
+    assert _torch.collectives_issued(group) > before
+
+
 def test_ddp_says_whether_it_waits_for_a_gradient(group):
     ddp = DistributedDataParallel(nn.Linear(1, 1))
     ddp(one())

@@ -98,8 +98,8 @@ def log_choice(run: RunnerView, choice: Choice) -> None:
         )
     if decision.plan['piece_size'] > (size := decision.plan['recipe_batch_size']):
         logger.info(
-            f"The recipe's devices take {size} samples each. Here a larger piece is padded and "
-            'normalised as one.'
+            f"The recipe's devices take {size} samples each. Here a larger piece is padded as "
+            'one batch, and BatchNorm sees all of it.'
         )
     if decision.differences:
         logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
