@@ -7,7 +7,6 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.runner import find_latest_checkpoint
 
 from mmadapt._cli.batch_size import add_batch_size_arguments, apply_batch_size_arguments
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
@@ -20,7 +19,8 @@ from mmadapt._cli.lr_trace import scheduler_cfgs
 from mmadapt._cli.resume import make_resumable, overridden_settings
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
-from mmadapt._core.recipe import type_name
+from mmadapt._core.recipe import hook_specs, type_name
+from mmadapt._resume.newest import checkpoint_folders, newest_checkpoint
 
 
 def add_parser(subparsers: Any) -> None:
@@ -103,6 +103,13 @@ def _enable_auto_scale_lr(cfg: Config) -> None:
 def _resume(cfg: Config, checkpoint: str) -> None:
     if checkpoint != 'auto':
         cfg.resume, cfg.load_from = True, expand_path(checkpoint)
-    elif not cfg.get('load_from') or find_latest_checkpoint(cfg.work_dir):
+    elif not cfg.get('load_from') or _has_checkpoint(cfg):
         # Otherwise this is the run's first start, which needs the weights in load_from.
         cfg.resume, cfg.load_from = True, None
+
+
+def _has_checkpoint(cfg: Config) -> bool:
+    out_dirs = (spec.get('out_dir') for _, spec in hook_specs(cfg))
+    folders = checkpoint_folders(cfg.work_dir, out_dirs)
+    # The Runner's log names the damaged ones.
+    return newest_checkpoint(folders, lambda _: None, but=cfg.load_from) is not None

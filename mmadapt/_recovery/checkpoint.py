@@ -46,7 +46,10 @@ class CheckpointOnStop(Resumable):
                 mid_epoch.leave_validation(runner)
             follower.stop = point = follower.stop_point(runner, loop)
             name = f'oom_iter_{runner.iter}.pth'
-            path = mid_epoch.save_from_this_rank(runner, point.position, name)
+            writer = ResumeHook.of(runner).writer
+            assert writer is not None
+            with point.position.applied(runner):
+                path = writer.save_from_this_rank(name)
         except Exception as error:  # the OOM is the news, so this must not replace it
             return f'Saving a checkpoint failed too ({type(error).__name__}: {error}).'
         finally:

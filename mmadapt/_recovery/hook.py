@@ -97,6 +97,7 @@ class OOMRecoveryHook(CheckpointOnStop):
     def before_run(self, runner: Runner) -> None:
         if len(RunnerView(runner).hooks(OOMRecoveryHook)) > 1:
             raise AdaptError('The config has OOMRecoveryHook twice. Keep one.')
+        super().before_run(runner)
         self._start_afresh(RunnerView(runner).device)
         if self.memory_limit is not None:
             self._limit = memory_guard(self._device, self.memory_limit).enforce

@@ -16,13 +16,18 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._resume import mid_epoch, schedule
 from mmadapt._resume.edits import Edit, check_optimizer_kinds, log_edits, review_edits
 from mmadapt._resume.global_batch import check_against_plan, check_global_batch
+from mmadapt._resume.newest import choose_checkpoint, folders_of
 from mmadapt._resume.record import Record, read_record
 from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._resume.writing import CheckpointWriter, remove_drafts
 from mmadapt._state.rng import RngState
 
 
 class Resumable(Hook):
     """A hook under which a run resumes as itself. Overrides call ``super()`` first."""
+
+    def before_run(self, runner: Runner) -> None:
+        ResumeHook.of(runner)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         ResumeHook.of(runner)
@@ -70,6 +75,7 @@ class ResumeHook(Hook):
         self.loaded: Record | None = None
         self.edits: list[Edit] | None = None
         self.epoch_start: int | None = None
+        self.writer: CheckpointWriter | None = None
         self._run: Record | None = None
         self._validated_iter: int | None = None
 
@@ -83,6 +89,9 @@ class ResumeHook(Hook):
             runner.register_hook(hook)
         return hook
 
+    def before_run(self, runner: Runner) -> None:
+        choose_checkpoint(runner)
+
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self.loaded, self.edits = read_record(runner, checkpoint), None
         if runner._resume and _has_known_loop(runner):
@@ -92,6 +101,9 @@ class ResumeHook(Hook):
     def before_train(self, runner: Runner) -> None:
         run, loaded = RunnerView(runner), resumed_record(runner)
         self.loaded = None
+        self.writer = self.writer or CheckpointWriter(runner)
+        if get_rank() == 0:
+            remove_drafts(folders_of(runner))
         if not _has_known_loop(runner):
             return
         if loaded and not runner._resume:  # Runner.resume was called by hand.

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,20 +46,14 @@ class SchedulePosition:
         for group, settings in zip(groups_of(runner.optim_wrapper), self._settings):
             group.update(settings)
 
-
-def save_from_this_rank(runner: Runner, position: SchedulePosition, filename: str) -> Path:
-    """Write the present weights with the schedule at ``position``, as the run's last checkpoint."""
-    present = SchedulePosition(runner)
-    # Rank 0 may be waiting for this rank inside a collective, so look past @master_only.
-    save = inspect.unwrap(type(runner).save_checkpoint)
-    position.apply(runner)
-    try:
-        save(runner, runner.work_dir, filename, meta=dict(epoch=runner.epoch, iter=runner.iter))
-    finally:
-        present.apply(runner)
-    path = Path(runner.work_dir, filename)
-    Path(runner.work_dir, 'last_checkpoint').write_text(str(path))
-    return path
+    @contextmanager
+    def applied(self, runner: Runner) -> Iterator[None]:
+        present = SchedulePosition(runner)
+        self.apply(runner)
+        try:
+            yield
+        finally:
+            present.apply(runner)
 
 
 def leave_validation(runner: Runner) -> None:

@@ -79,6 +79,14 @@ def read_record(runner: Runner, checkpoint: Mapping[str, Any]) -> Record:
     )
 
 
+def iterations_trained(checkpoint: Mapping[str, Any]) -> int:
+    """Inside an epoch, ``meta`` may stand at its start."""
+    plain = checkpoint.get(_PROGRESS_KEY) or checkpoint['meta'].get(_FIRST_RELEASE_KEY) or {}
+    if plain.get('batches_done') is None:
+        return checkpoint['meta']['iter']
+    return plain['epoch_start'] + plain['batches_done']
+
+
 def _of_first_release(runner: Runner, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The progress in an ``oom_iter_N.pth`` of mmadapt 0.1.0."""
     info = checkpoint.get('message_hub', {}).get('runtime_info', {})
