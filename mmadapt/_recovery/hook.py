@@ -21,13 +21,13 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import memory_guard
 from mmadapt._recovery import report
 from mmadapt._recovery.backoff import Backoff
-from mmadapt._recovery.checkpoint import CheckpointOnStop
 from mmadapt._recovery.errors import OOMRecoveryError
 from mmadapt._recovery.retry import Retries
 from mmadapt._recovery.steps.base import EvalStep, Limit, Step
 from mmadapt._recovery.steps.metric import MetricStep
 from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._recovery.stop_signal import StopSignal
+from mmadapt._resume.hook import Resumable, ResumeHook
 from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
@@ -46,7 +46,7 @@ class _GaveUpError(Exception):
 
 
 @HOOKS.register_module()
-class OOMRecoveryHook(CheckpointOnStop):
+class OOMRecoveryHook(Resumable):
     """Runs a step that ran out of memory again, in a way that takes less.
 
     No sample is skipped, and the iteration count and the schedule stay as they are. The plain
@@ -66,6 +66,7 @@ class OOMRecoveryHook(CheckpointOnStop):
     """
 
     priority = 'LOWEST'
+    saves_at_any_step = True
 
     def __init__(
         self, *, memory_limit: int | float | str | None = None, remedy: str = 'auto'
@@ -256,7 +257,7 @@ class OOMRecoveryHook(CheckpointOnStop):
                 retries.remedy_problem,
                 report.describe_samples(failure.step.batch, retries.culprit, loader, batch_idx),
                 f'memory_limit is {format_bytes(self.memory_limit)}.' if self.memory_limit else '',
-                self.save_on_stop(runner, loop, retries.weights_intact),
+                _save(runner, loop, retries.weights_intact),
                 'Use smaller inputs, AMP, activation checkpointing or more memory.'
                 if retries.culprit is not None
                 else 'Use a smaller batch size or more memory.',
@@ -287,6 +288,13 @@ def add_recovery(runner: Runner, remedy: str, memory_limit: int | None, *, is_la
             hook.before_run(runner)
     elif remedy == 'exact':
         hooks[0].remedy = remedy
+
+
+def _save(runner: Runner, loop: str, weights_intact: bool) -> str:
+    hook = ResumeHook.of(runner)
+    if hook.can_save_now and not weights_intact:
+        return 'No checkpoint was saved, because the weights may be half updated.'
+    return hook.save_now(runner, f'oom_iter_{runner.iter}.pth', loop)
 
 
 def _place(runner: Runner, loop: str, batch_idx: int) -> str:

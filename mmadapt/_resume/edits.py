@@ -33,7 +33,7 @@ _NO_PART_OF_THE_RUN = (
     'resume',
     'work_dir',
 )
-_FITTING_HOOKS = ('AutoBatchSizeHook', 'OOMRecoveryHook', 'StepPlanHook')
+_FITTING_HOOKS = ('AutoBatchSizeHook', 'FaultToleranceHook', 'OOMRecoveryHook', 'StepPlanHook')
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,24 @@ class SchedulePosition:
             present.apply(runner)
 
 
+def group_values(runner: Runner) -> list[dict[str, float]]:
+    """Each param group's LR, momentum and other numbers, whoever has set them."""
+    return [
+        {key: float(value) for key, value in settings.items() if isinstance(value, float)}
+        for settings in group_settings(runner.optim_wrapper)
+    ]
+
+
+def set_group_values(runner: Runner, values: list[dict[str, float]]) -> None:
+    for group, own in zip(groups_of(runner.optim_wrapper), values):
+        group.update(own)
+
+
+def is_inside_window(runner: Runner) -> bool:
+    """Whether some iterations have gone into the gradients only, and not into the weights yet."""
+    return runner.iter % RunnerView(runner).accumulation != 0 and runner.iter < runner.max_iters
+
+
 def leave_validation(runner: Runner) -> None:
     """Give the model its own weights back: during validation it holds their moving average."""
     for hook in RunnerView(runner).hooks(EMAHook):
@@ -119,7 +137,11 @@ def set_iteration(runner: Runner, iteration: int) -> None:
 
 
 def skip_first_batches(
-    runner: Runner, epoch_start: int, count: int, afterwards: Callable[[], None]
+    runner: Runner,
+    epoch_start: int,
+    count: int,
+    after_each: Callable[[], None],
+    afterwards: Callable[[], None],
 ) -> None:
     """Make an epoch-based loop pass over its next ``count`` batches.
 
@@ -134,6 +156,7 @@ def skip_first_batches(
             with stepping_without_updates():
                 for scheduler in (each for each in schedulers if not each.by_epoch):
                     scheduler.step()
+        after_each()
         if batch_idx + 1 == count:
             patch.undo()
             afterwards()

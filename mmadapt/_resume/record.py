@@ -38,6 +38,11 @@ class Record:
     ema_iter: int = 0
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     generators: dict[str, Any] | None = None
+    group_values: list[dict[str, float]] = field(default_factory=list)
+    last_sampler_seed: int | None = None
+    hooks: dict[str, Any] = field(default_factory=dict)
+    has_stopped_early: bool = False
+    ranks: list[dict[str, Any]] = field(default_factory=list)
     command_line: dict[str, str] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,7 @@ class CheckpointWriter:
         longest_seconds: What the slowest save has taken.
     """
 
-    def __init__(
-        self, runner: Runner, on_all_ranks: Callable[[], AbstractContextManager] = nullcontext
-    ) -> None:
+    def __init__(self, runner: Runner, on_all_ranks: Callable[[], AbstractContextManager]) -> None:
         self.longest_seconds = 0.0
         self._runner, self._on_all_ranks = runner, on_all_ranks
         self._written: set[str] | None = None

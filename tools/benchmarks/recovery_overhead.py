@@ -27,7 +27,7 @@ import torch
 from mmengine.runner import Runner
 
 from mmadapt import OOMRecoveryHook
-from mmadapt._recovery.checkpoint import _StopPointHook
+from mmadapt._resume.draws import Draws
 
 TARGET_SHARE, TARGET_SECONDS = 0.01, 1e-3
 # All of ResNet-50's modules with next to no arithmetic, as the host sees a run on a GPU.
@@ -74,7 +74,7 @@ def now() -> float:
 
 def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     """The seconds of one step: with the hook's work, and the model's alone."""
-    model, inner, follower = runner.model, [], _StopPointHook()
+    model, inner = runner.model, []
 
     def timed_step(*args: Any, **kwargs: Any) -> Any:
         start = now()
@@ -90,7 +90,7 @@ def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     # Held, since freeing the logs frees the graph, which is none of the hook's work.
     logs = model.train_step(batch, optim_wrapper=runner.optim_wrapper)
     if hook is not None:
-        follower.after_train_iter(runner, batch_idx=0, data_batch=batch, outputs=logs)
+        Draws(runner)  # what ResumeHook notes after each step, for this hook's sake
     return now() - start, inner[0]
 
 

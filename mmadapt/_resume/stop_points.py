@@ -1,0 +1,83 @@
+"""The moment from which a run that stopped now would go on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine.dist import get_world_size
+from mmengine.model import MMDistributedDataParallel
+from mmengine.runner import Runner
+
+from mmadapt._engine.optim import wrappers_of
+from mmadapt._engine.view import RunnerView
+from mmadapt._resume import mid_epoch
+from mmadapt._resume.draws import Draws
+from mmadapt._state.tensors import TensorCopies
+
+
+@dataclass
+class Point:
+    """A moment between two iterations: the schedule to save, and the progress beside it."""
+
+    position: mid_epoch.SchedulePosition
+    progress: dict[str, Any]
+    buffers: TensorCopies | None = None
+
+
+class StopPoints:
+    """Follows a run, so that it can be saved at any step and taken up at the same batch."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._window_start: Point | None = None
+        self.note_epoch()
+
+    def note_epoch(self) -> None:
+        self._epoch_position = mid_epoch.SchedulePosition(self._runner)
+        self.note_draws()
+
+    def note_draws(self) -> None:
+        """Before the next batch is loaded, which draws from the generators."""
+        self.draws = Draws(self._runner)
+
+    def note_step(self, epoch_start: int | None) -> None:
+        run = RunnerView(self._runner)
+        # Each rank accumulates gradients of its own, so one that saves alone repeats the window.
+        if not run.is_wrapped or run.accumulation == 1:
+            return
+        if self._window_start is None or not mid_epoch.is_inside_window(self._runner):
+            self._window_start = self.present(epoch_start, validated=True)
+            self._window_start.buffers = TensorCopies(run.bare_model.buffers(), on_host=False)
+
+    def rewound(self) -> Point | None:
+        """The start of DDP's unfinished window, if there is one. The buffers go back there too."""
+        point = self._window_start
+        if point is None or not point.buffers or not mid_epoch.is_inside_window(self._runner):
+            return None
+        point.buffers.restore()
+        return Point(point.position, {**point.progress, 'ema_iter': self._runner.iter})
+
+    def present(self, epoch_start: int | None, *, validated: bool) -> Point:
+        runner = self._runner
+        generators = self.draws.to_plain() if get_world_size() == 1 else None
+        progress: dict[str, Any] = dict(validated=validated, generators=generators)
+        if RunnerView(runner).counts_iterations or epoch_start is None:
+            return Point(mid_epoch.SchedulePosition(runner), progress)
+        # mmengine alone resumes an epoch from its start, so the schedule must stand there.
+        progress.update(
+            epoch_start=epoch_start,
+            batches_done=runner.iter - epoch_start,
+            group_values=mid_epoch.group_values(runner),
+        )
+        return Point(self._epoch_position, progress)
+
+
+def is_sharded(runner: Runner) -> bool:
+    """Whether no one rank holds all of the weights and the optimizer."""
+    if get_world_size() == 1:
+        return False
+    optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]
+    return not isinstance(runner.model, MMDistributedDataParallel) or any(
+        hasattr(optimizer, 'consolidate_state_dict') for optimizer in optimizers
+    )
