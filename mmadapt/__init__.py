@@ -5,6 +5,7 @@ Importing this package registers its hooks and schedulers, and patches nothing.
 
 from mmadapt._batch.hook import AutoBatchSizeHook
 from mmadapt._batch.plan.hook import StepPlanHook
+from mmadapt._faults.hook import FaultToleranceHook
 from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._schedulers.warmup import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._video.hook import FrameCacheHook
@@ -13,6 +14,7 @@ __version__ = '0.1.0'
 
 __all__ = [
     'AutoBatchSizeHook',
+    'FaultToleranceHook',
     'FrameCacheHook',
     'OOMRecoveryHook',
     'StepPlanHook',

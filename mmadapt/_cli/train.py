@@ -20,6 +20,8 @@ from mmadapt._cli.resume import make_resumable, overridden_settings
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
 from mmadapt._core.recipe import hook_specs, type_name
+from mmadapt._faults.hook import is_fault_tolerance
+from mmadapt._faults.options import parse_seconds
 from mmadapt._resume.newest import checkpoint_folders, newest_checkpoint
 
 
@@ -36,6 +38,11 @@ def add_parser(subparsers: Any) -> None:
         metavar='PATH',
         help='resume from PATH, or from the latest checkpoint in the work directory',
     )
+    parser.add_argument(
+        '--max-time',
+        metavar='TIME',
+        help='save and exit before this much time has passed, such as 11h30m or 11:30:00',
+    )
     parser.add_argument('--amp', action='store_true', help='train with mixed precision')
     parser.add_argument(
         '--auto-scale-lr',
@@ -50,7 +57,11 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     runner = build_runner(configure(args))
     make_resumable(runner, overridden_settings(args))
-    runner.train()
+    try:
+        runner.train()
+    except SystemExit:  # FaultToleranceHook has stopped all ranks together.
+        close_process_group()
+        raise
     close_process_group()
 
 
@@ -59,6 +70,8 @@ def configure(args: argparse.Namespace) -> Config:
     cfg = load_config(args)
     apply_launcher_arguments(cfg, args)
     apply_batch_size_arguments(cfg, args)
+    if args.max_time is not None:
+        _set_max_time(cfg, args.max_time)
     if args.no_validate:
         _disable_validation(cfg)
     if args.amp:
@@ -68,6 +81,16 @@ def configure(args: argparse.Namespace) -> Config:
     if args.resume is not None:
         _resume(cfg, args.resume)
     return cfg
+
+
+def _set_max_time(cfg: Config, max_time: str) -> None:
+    parse_seconds(max_time, '--max-time')
+    hooks: list[Any] = [spec for _, spec in hook_specs(cfg) if is_fault_tolerance(spec)]
+    for hook in hooks:
+        hook['max_time'] = max_time
+    if not hooks:
+        hook = dict(type='mmadapt.FaultToleranceHook', max_time=max_time)
+        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), hook]
 
 
 def _disable_validation(cfg: Config) -> None:

@@ -28,6 +28,9 @@ def install_train_loader(runner: Runner, loader: DataLoader) -> None:
     loop = runner.train_loop
     stop_train_workers(runner)
     loop.dataloader = loader
+    for hook in runner.hooks:
+        if isinstance(hook, WatchesLoaders):
+            hook.before_loader_starts(loader)
     if RunnerView(runner).counts_iterations:
         # Starting an iterator draws a seed, which the loop's constructor has already done once.
         with preserve_rng():
@@ -42,6 +45,19 @@ def stop_train_workers(runner: Runner) -> None:
 
 def is_stream(loader: DataLoader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether each batch comes from one batch of indices, and from nothing else."""
+    is_plain = getattr(type(loader), '__iter__', None) is DataLoader.__iter__
+    return (is_plain or isinstance(loader, _torch.ReindexedLoader)) and not is_stream(loader)
+
+
+@runtime_checkable
+class WatchesLoaders(Protocol):
+    """A hook that must see a new training loader before its workers start."""
+
+    def before_loader_starts(self, loader: DataLoader) -> None: ...
 
 
 @runtime_checkable

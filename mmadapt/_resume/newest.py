@@ -41,6 +41,10 @@ def choose_checkpoint(runner: Runner) -> None:
     runner._load_from = answer[0]
 
 
+def resumed_from(runner: Runner) -> str | None:
+    return runner._load_from if runner._resume else None
+
+
 def folders_of(runner: Runner) -> list[Path]:
     hooks = RunnerView(runner).hooks(CheckpointHook)
     return checkpoint_folders(runner.work_dir, (hook.out_dir for hook in hooks))

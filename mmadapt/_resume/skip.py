@@ -12,10 +12,10 @@ import mmengine
 import torch
 from mmengine.runner import IterBasedTrainLoop, Runner
 from mmengine.utils import digit_version
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from mmadapt import _torch
-from mmadapt._engine.loader import index_sampler
+from mmadapt._engine.loader import index_sampler, is_indexed
 from mmadapt._engine.patch import Patch
 from mmadapt._resume.mid_epoch import restore_order
 from mmadapt._resume.record import Record
@@ -41,7 +41,7 @@ def skip_trained_batches(runner: Runner) -> None:
     if not hasattr(stock, 'skip_iter') and (reloads or not advances_on_resume(type(loop))):
         return
     fast_forwards = getattr(loop, 'fast_forward_on_resume', False)
-    if fast_forwards and not reloads and _is_indexed(loop.dataloader):
+    if fast_forwards and not reloads and is_indexed(loop.dataloader):
         # OneDL's option starts the samples over, to save time that this skip does not take.
         loop.fast_forward_on_resume = False
         runner.logger.info('fast_forward_on_resume is not needed: the run keeps its sample order.')
@@ -69,7 +69,7 @@ class _Skipping:
         # The workers start at the skip, or they would prefetch past batches.
         self.stock.__init__(self, ())  # type: ignore[misc]
         self._dataloader = dataloader
-        self._iterator: Any = None if _is_indexed(dataloader) else iter(dataloader)
+        self._iterator: Any = None if is_indexed(dataloader) else iter(dataloader)
 
     def __next__(self: Any) -> Any:
         """mmengine's loop calls this once for each past batch, and drops the result."""
@@ -86,7 +86,7 @@ class _Skipping:
         """Pass over the first ``count`` batches. OneDL's loop calls this by name."""
         loader, reloads = self._dataloader, self.reloads
         self.__class__ = self.stock
-        if reloads or not _is_indexed(loader):
+        if reloads or not is_indexed(loader):
             return _discard(self, count)
         batches = _torch.index_batches(loader)
         # A sampler may keep its position in itself, so a pass that has begun is carried on.
@@ -126,13 +126,6 @@ class _ResumedBatches:
         # A generator, because torch calls iter() once more than it makes passes.
         rest, self._rest = self._rest, None
         yield from self._batches if rest is None else rest
-
-
-def _is_indexed(loader: Any) -> bool:
-    """Whether each batch comes from one batch of indices, and from nothing else."""
-    is_plain = getattr(type(loader), '__iter__', None) is DataLoader.__iter__
-    is_known = is_plain or isinstance(loader, _torch.ReindexedLoader)
-    return is_known and not isinstance(loader.dataset, IterableDataset)
 
 
 def _index_source(loader: DataLoader) -> str:

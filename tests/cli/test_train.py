@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,6 +184,23 @@ def test_no_validate_never_builds_the_validation():
 def test_no_validate_is_refused_when_the_schedule_needs_validation(refusal):
     option = 'param_scheduler.type=ReduceOnPlateauLR'
     assert 'never act' in refusal('train', 'toy.py', '--no-validate', '--cfg-options', option)
+
+
+def test_max_time_adds_the_hook_or_sets_its_option(refusal):
+    added = configured('--max-time', '2h').custom_hooks[-1]
+    assert added == dict(type='mmadapt.FaultToleranceHook', max_time='2h')
+    own = 'custom_hooks=[dict(type=FaultToleranceHook, on_nan=skip)]'
+    (hook,) = configured('--max-time', '2h', '--cfg-options', own).custom_hooks
+    assert (hook.max_time, hook.on_nan) == ('2h', 'skip')
+    assert 'not a length of time' in refusal('train', 'toy.py', '--max-time', '11:30')
+
+
+def test_a_lost_pointer_does_not_send_a_run_back_to_load_from():
+    train(work_dir='pretraining')
+    options = ['--resume', '--cfg-options', 'load_from=pretraining/epoch_1.pth']
+    train(*options)
+    Path('run/last_checkpoint').unlink()
+    assert len(train(*options, 'train_cfg.max_epochs=2')['batches']) == 16
 
 
 def test_resume_expands_its_path(monkeypatch):

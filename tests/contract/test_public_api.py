@@ -15,6 +15,9 @@ SIGNATURES = {
         "max_batch_size=None, multiple_of=1, max_scale=8, lr_scaling='sqrt', base_batch_size=None, "
         'rules=None)'
     ),
+    'FaultToleranceHook': (
+        "(*, max_time=None, on_nan='stop', max_bad_samples=0, worker_timeout='auto')"
+    ),
     'OOMRecoveryHook': "(*, memory_limit=None, remedy='auto')",
     'StepPlanHook': (
         '(*, global_batch_size, piece_size, recipe_batch_size=None, remedies=(), loss_weight=1.0, '
@@ -31,7 +34,8 @@ SIGNATURES = {
 }
 FLAGS = {
     'train': '--auto-adapt-batch-size --cfg-options --work-dir --resume --amp --auto-scale-lr '
-    '--launcher --local-rank --local_rank --base-batch-size --memory-limit --no-validate',
+    '--launcher --local-rank --local_rank --base-batch-size --memory-limit --no-validate '
+    '--max-time',
     'test': '--cfg-options --work-dir --out --tta --launcher --local-rank --local_rank',
     'run': '',
     'probe': '--json --work-dir --cfg-options --auto-adapt-batch-size --base-batch-size '

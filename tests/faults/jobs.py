@@ -26,6 +26,7 @@ import mmadapt.compat  # noqa: F401
 
 torch.optim.SGD([torch.zeros(1)], lr=1)  # The first one imports for seconds; not in each fork.
 PATIENCE_SECONDS = 120
+HOOK = dict(type='mmadapt.FaultToleranceHook')
 
 
 class Samples(torch.utils.data.Dataset):
@@ -91,6 +92,20 @@ class At(Hook):
 def send(number, group=False):
     """Each rank leads a process group of its own, which holds only it and its workers."""
     return lambda *_: (os.killpg if group else os.kill)(os.getpid(), number)
+
+
+def once(folder, action, index, skip=0):
+    """An ``on_read`` that acts at one read of a sample, in whichever process and start."""
+
+    def on_read(seen):
+        if seen == index:
+            with open(folder / f'reads_of_{index}', 'ab') as file:
+                file.write(b'.')
+                is_time = file.tell() == skip + 1
+            return action() if is_time else None
+        return None
+
+    return on_read
 
 
 def loader(dataset=None, sampler='DefaultSampler', shuffle=True, **options):

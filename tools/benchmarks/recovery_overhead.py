@@ -88,7 +88,7 @@ def time_step(runner: Runner, hook: Any) -> tuple[float, float]:
     if hook is not None:
         hook.before_train_iter(runner, 0, batch)
     # Held, since freeing the logs frees the graph, which is none of the hook's work.
-    logs = model.train_step(batch, optim_wrapper=runner.optim_wrapper)
+    _logs = model.train_step(batch, optim_wrapper=runner.optim_wrapper)
     if hook is not None:
         Draws(runner)  # what ResumeHook notes after each step, for this hook's sake
     return now() - start, inner[0]

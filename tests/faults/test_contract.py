@@ -1,0 +1,26 @@
+"""What the supervision of loaders relies on in torch's iterators."""
+
+import inspect
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from mmadapt._faults.loading import torch_workers
+
+
+def test_an_iterator_can_be_read_and_its_workers_killed():
+    iterator = iter(DataLoader(range(40), batch_size=2, num_workers=2))
+    assert torch_workers.is_stock_iterator(iterator)
+    next(iterator)
+    assert torch_workers.batches_in_flight(iterator) == range(1, 5)
+    assert next(iterator._sampler_iter) == [10, 11]
+    workers = torch_workers.workers_of(iterator)
+    torch_workers.kill_workers(iterator)
+    assert len(workers) == 2 and torch_workers.workers_of(iterator) == []
+
+
+def test_the_names_that_only_a_pinning_or_persistent_loader_has():
+    source = inspect.getsource(_MultiProcessingDataLoaderIter)
+    assert 'self._pin_memory_thread_done_event = ' in source
+    source = inspect.getsource(DataLoader.__iter__)
+    assert 'self._iterator._reset(self)\n            return self._iterator' in source

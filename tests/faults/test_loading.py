@@ -1,0 +1,114 @@
+"""Workers that die or hang are replaced, and unreadable samples are named."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from tests.faults.jobs import (
+    HOOK,
+    At,
+    Job,
+    Samples,
+    assert_same_weights,
+    by_iteration,
+    loader,
+    once,
+    send,
+)
+
+DIE = send(signal.SIGKILL)
+
+
+def hang():
+    time.sleep(600)
+
+
+def damaged(*indices, how=None):
+    def on_read(index):
+        if index in indices:
+            if how:
+                how()
+            raise OSError('truncated image')
+
+    return Samples(on_read=on_read)
+
+
+@pytest.mark.parametrize('action', [DIE, hang])
+def test_a_worker_is_replaced(tmp_path, whole, action):
+    samples = Samples(on_read=once(tmp_path, action, 5, skip=1))
+    hook = dict(HOOK, worker_timeout=1 if action is hang else 'auto')
+    job = Job(tmp_path, hook, train_dataloader=loader(samples, num_workers=2))
+    assert_same_weights(job, whole)
+    assert 'the workers were replaced' in job.log
+
+
+@pytest.mark.parametrize('by_epoch', [True, False])
+def test_persistent_workers_are_killed_at_any_point(tmp_path, by_epoch):
+    def kill_workers(_):
+        with open(f'/proc/self/task/{os.getpid()}/children') as file:
+            for pid in file.read().split():
+                os.kill(int(pid), signal.SIGKILL)
+
+    def options():
+        workers = dict(num_workers=2, persistent_workers=True)
+        train = dict(train_dataloader=loader(**workers)) if by_epoch else by_iteration(**workers)
+        return dict(train, val_dataloader=loader(shuffle=False, **workers))
+
+    kills = [At(0, kill_workers), At(6, kill_workers, 'after_val_iter'), At(11, kill_workers)]
+    job = Job(tmp_path, HOOK, *kills, **options())
+    assert_same_weights(job, Job(tmp_path / 'whole', **options()))
+
+
+@pytest.mark.parametrize(('workers', 'how'), [(0, None), (2, None), (2, DIE)])
+def test_a_bad_sample_stops_the_run_with_its_name_and_a_checkpoint(tmp_path, whole, workers, how):
+    first = Job(tmp_path, HOOK, train_dataloader=loader(damaged(7, how=how), num_workers=workers))
+    assert first.codes == [1]
+    assert 'cannot read sample 7 (images/7.jpg)' in first.log
+    assert ('its worker died' if how else 'OSError: truncated image') in first.log
+    mended = Job(tmp_path, HOOK)
+    assert first.steps + mended.steps == whole.steps
+    assert_same_weights(mended, whole)
+
+
+def test_a_sample_that_hangs_is_named(tmp_path):
+    data = loader(damaged(7, how=hang), num_workers=1)
+    job = Job(tmp_path, dict(HOOK, worker_timeout=1), train_dataloader=data)
+    assert 'sample 7 (images/7.jpg): its worker gave no batch for 1 s' in job.log
+
+
+@pytest.mark.parametrize('workers', [0, 2])
+def test_bad_samples_are_replaced_and_listed(tmp_path, workers):
+    def run(folder, most, *hooks):
+        options = by_iteration(damaged(3, 20), num_workers=workers)
+        return Job(folder, dict(HOOK, max_bad_samples=most), *hooks, **options)
+
+    whole = run(tmp_path / 'whole', 2)
+    lines = (whole.folder / 'bad_samples.jsonl').read_text().splitlines()
+    names = {json.loads(line)['sample'] for line in lines}
+    assert names == {'sample 3 (images/3.jpg)', 'sample 20 (images/20.jpg)'}
+    assert 'max_bad_samples above 1' in run(tmp_path, 1).log
+    assert_same_weights(run(tmp_path, 2), whole)
+
+
+def test_a_validation_sample_is_never_replaced(tmp_path, whole):
+    job = Job(tmp_path, dict(HOOK, max_bad_samples=5), val_dataloader=loader(damaged(7)))
+    assert 'Validation cannot read sample 7' in job.log
+    assert_same_weights(Job(tmp_path, HOOK), whole)
+
+
+def test_an_error_that_no_sample_repeats_is_not_hidden(tmp_path, whole):
+    samples = Samples(on_read=once(tmp_path, lambda: 1 / 0, 5, skip=1))
+    job = Job(tmp_path, dict(HOOK, max_bad_samples=5), train_dataloader=loader(samples))
+    assert 'ZeroDivisionError, though each of its samples can be read alone' in job.log
+    assert_same_weights(Job(tmp_path, HOOK), whole)
+
+
+def test_on_two_ranks(tmp_path):
+    samples = Samples(on_read=once(tmp_path, DIE, 5, skip=1))
+    job = Job(tmp_path, HOOK, ranks=2, train_dataloader=loader(samples, num_workers=1))
+    assert_same_weights(job, Job(tmp_path / 'whole', ranks=2))
+    bad = Job(tmp_path / 'bad', HOOK, ranks=2, train_dataloader=loader(damaged(7)))
+    assert (bad.codes, bad.checkpoints) == ([1, 1], ['interrupted.pth'])

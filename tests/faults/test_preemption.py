@@ -1,0 +1,160 @@
+"""A signal or max_time saves the run between two steps, and it then ends as it would have."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from mmadapt import FaultToleranceHook
+from mmadapt._core.errors import AdaptError
+from mmadapt._faults.options import parse_seconds
+from tests.faults import jobs
+from tests.faults.jobs import HOOK, At, Job, Samples, assert_same_weights, loader, send
+
+TERM = send(signal.SIGTERM)
+WORKERS = dict(num_workers=2, persistent_workers=True)
+SETUPS = {
+    'workers': lambda: dict(
+        train_dataloader=loader(**WORKERS), val_dataloader=loader(shuffle=False, **WORKERS)
+    ),
+    'iterations': lambda: jobs.by_iteration(num_workers=2),
+    'accumulation': lambda: dict(accumulation=4),
+}
+
+
+def assert_resumes(first, second, whole, status):
+    assert set(first.codes) == {status}, first.log
+    assert first.steps + second.steps == whole.steps
+    assert_same_weights(second, whole)
+
+
+@pytest.mark.parametrize(
+    ('number', 'iteration'), [(signal.SIGTERM, 0), (signal.SIGUSR1, 11), (signal.SIGINT, 17)]
+)
+def test_a_signal_finishes_the_step_and_saves(tmp_path, whole, number, iteration):
+    first = Job(tmp_path, HOOK, At(iteration, send(number)))
+    assert first.steps[-1] == iteration
+    assert_resumes(first, Job(tmp_path, HOOK), whole, 128 + number)
+
+
+@pytest.mark.parametrize('setup', SETUPS)
+def test_signals_to_the_whole_group(tmp_path, setup):
+    whole = Job(tmp_path / 'whole', **SETUPS[setup]())
+    steps = []
+    for number, iteration, event in [
+        (signal.SIGINT, 1, 'before_train_iter'),
+        (signal.SIGUSR1, 5, 'before_train_iter'),
+        (signal.SIGTERM, 8, 'before_train_iter'),
+        (signal.SIGTERM, 12, 'after_val_iter'),
+    ]:
+        job = Job(tmp_path, HOOK, At(iteration, send(number, True), event), **SETUPS[setup]())
+        assert job.codes == [128 + number], job.log
+        steps += job.steps
+    last = Job(tmp_path, HOOK, **SETUPS[setup]())
+    assert steps + last.steps == whole.steps
+    assert_same_weights(last, whole)
+    assert ('workers cannot be restored' in last.log) == (setup != 'accumulation')
+
+
+@pytest.mark.parametrize('accumulation', [1, 4])
+def test_a_signal_to_one_of_two_ranks(tmp_path, accumulation):
+    options = dict(ranks=2, accumulation=accumulation, train_dataloader=loader(Samples(104)))
+    options.update(val_dataloader=loader(Samples(200), shuffle=False))
+    whole = Job(tmp_path / 'whole', **options)
+    first = Job(tmp_path, HOOK, At(0, TERM, rank=1), **options)
+    second = Job(tmp_path, HOOK, At(26, TERM, 'before_val', rank=1), **options)
+    assert (first.codes, second.codes) == ([143, 143], [143, 143]), first.log + second.log
+    assert 'in validation' in second.log
+    last = Job(tmp_path, HOOK, **options)
+    assert first.steps + second.steps + last.steps == whole.steps
+    assert_same_weights(last, whole)
+
+
+def test_ranks_with_unequal_shares_of_validation_do_not_hang(tmp_path):
+    uneven = loader(Samples(9))
+    uneven['sampler'].update(round_up=False)
+    assert Job(tmp_path, HOOK, ranks=2, val_dataloader=uneven).codes == [0, 0]
+
+
+def test_neither_a_metric_nor_a_batch_is_waited_for(tmp_path, whole):
+    class Slow(jobs.Error):
+        def compute_metrics(self, results):
+            TERM()
+            time.sleep(600)
+
+    def hang():
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+
+    first = Job(tmp_path, HOOK, val_evaluator=dict(type=Slow))
+    slow = loader(Samples(on_read=jobs.once(tmp_path, hang, 3)), num_workers=1)
+    second = Job(tmp_path, HOOK, train_dataloader=slow)
+    assert (first.codes, second.codes) == ([143], [143])
+    assert_same_weights(Job(tmp_path, HOOK), whole)
+
+
+def test_a_signal_while_trained_batches_are_passed_over(tmp_path, whole):
+    first = Job(tmp_path, HOOK, At(9, TERM))
+    second = Job(tmp_path, HOOK, train_dataloader=loader(Samples(on_read=TERM)))
+    assert (second.codes, second.steps) == ([143], [])
+    assert_resumes(first, Job(tmp_path, HOOK), whole, 143)
+
+
+def test_a_users_handler_runs_even_one_that_exits(tmp_path):
+    def build(folder, **options):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        return jobs.make_runner(folder, **options)
+
+    job = Job(tmp_path, HOOK, At(2, TERM), build=build)
+    assert (job.codes, job.checkpoints) == ([7], ['interrupted.pth'])
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path):
+    def press(_):
+        for _ in range(600):
+            send(signal.SIGINT)()
+            time.sleep(0.2)
+
+    job = Job(tmp_path, HOOK, At(2, press))
+    assert (job.codes, job.checkpoints) == ([1], [])
+
+
+def test_max_time(tmp_path, whole):
+    def pass_time(_):  # simulated
+        clock = time.monotonic
+        time.monotonic = lambda: clock() + 3500
+
+    first = Job(tmp_path, dict(HOOK, max_time='1h'), At(8, pass_time))
+    assert first.steps[-1] == 8
+    assert_resumes(first, Job(tmp_path, dict(HOOK, max_time='1h')), whole, 142)
+
+
+def test_nothing_is_left_behind(tmp_path):
+    numbers = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1
+    before = list(map(signal.getsignal, numbers))
+    runner = jobs.make_runner(tmp_path, [dict(HOOK)])
+    runner.train()
+    assert list(map(signal.getsignal, numbers)) == before
+    assert not {'run', 'run_iter'} & {*vars(runner.train_loop), *vars(runner.val_loop)}
+    assert 'toy/error' in runner.val()
+
+
+@pytest.mark.parametrize('text', ['11h30m', '11:30:00', '0-11:30:00', 41400, '41400', '11.5h'])
+def test_lengths_of_time(text):
+    assert parse_seconds(text, 'max_time') == 41400
+
+
+@pytest.mark.parametrize(
+    'option',
+    [
+        *(dict(max_time=value) for value in ('11:30', 0, -1, '', True)),
+        dict(on_nan=None),
+        dict(max_bad_samples=-1),
+        dict(worker_timeout='soon'),
+    ],
+)
+def test_bad_options_are_named(option):
+    with pytest.raises(AdaptError, match=next(iter(option))):
+        FaultToleranceHook(**option)

@@ -1,0 +1,45 @@
+"""The hook beside AutoBatchSizeHook's modes, which replace the loader and the step."""
+
+import signal
+import uuid
+
+import pytest
+from mmengine.runner import Runner
+
+from mmadapt._faults.hook import add_fault_tolerance
+from tests.batch import toys
+from tests.faults.jobs import HOOK, At, Job, assert_same_weights, send
+from tests.resume.conftest import device, quick_runs  # noqa: F401
+from tests.resume.runs import MODEL
+
+
+@pytest.mark.usefixtures('device', 'quick_runs')
+@pytest.mark.parametrize(
+    ('mode', 'recipe', 'is_late'),
+    [('exact', toys.iteration_recipe, False), ('auto', toys.epoch_recipe, True)],
+)
+def test_a_planned_run_is_stopped_and_resumed(tmp_path, mode, recipe, is_late):
+    class Adds(At):
+        def after_load_checkpoint(self, runner, checkpoint):
+            add_fault_tolerance(runner, is_late=True)
+
+    def build(folder, hooks):
+        plan = dict(type='mmadapt.AutoBatchSizeHook', mode=mode, base_batch_size=8)
+        cfg = recipe(model=MODEL, work_dir=str(folder), resume=True)
+        cfg.custom_hooks = [plan, *(hook for hook in hooks if isinstance(hook, dict))]
+        cfg.experiment_name = uuid.uuid4().hex
+        runner = Runner.from_cfg(cfg)
+        for hook in hooks:
+            if not isinstance(hook, dict):
+                runner.register_hook(hook)
+        return runner
+
+    whole = Job(tmp_path / 'whole', build=build)
+    first = Job(tmp_path, HOOK, At(1, send(signal.SIGTERM)), build=build)
+    added = Adds(-1, None) if is_late else HOOK
+    second = Job(tmp_path, added, At(2, send(signal.SIGTERM)), build=build)
+    assert first.codes == second.codes == [143], first.log + second.log
+    last = Job(tmp_path, HOOK, build=build)
+    assert first.steps + second.steps + last.steps == whole.steps
+    assert_same_weights(last, whole)
+    assert 'hook FaultToleranceHook' not in first.log and 'hook NanGuard' not in first.log
