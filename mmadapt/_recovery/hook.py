@@ -143,16 +143,26 @@ class OOMRecoveryHook(Resumable):
 
     def _protect_metrics(self, runner: Runner, loop: str, batch_idx: int) -> None:
         for metric in getattr(getattr(runner, f'{loop}_evaluator'), 'metrics', ()):
-            retry = partial(self._retry_metric, runner, metric)
+            retry = partial(self._retry_metric, runner, loop, metric)
             wrap_next_call(metric, 'process', Layer.RETRY, retry)
             stop = partial(self._stop_on_failure, runner, loop, batch_idx)
             wrap_next_call(metric, 'process', Layer.STOP, stop)
 
     def _retry_metric(
-        self, runner: Runner, metric: Any, process: Any, *args: Any, **kwargs: Any
+        self, runner: Runner, loop: str, metric: Any, process: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        step = MetricStep(runner.model, metric, lambda _: process(*args, **kwargs), (args, kwargs))
-        return self._run(step, Backoff(), 'exact')
+        loader = RunnerView(runner).loader(loop)
+        step = MetricStep(runner.model, metric, process, (args, kwargs), loader)
+        backoff = self._backoffs[f'{loop} {step.name}', False]
+        was_split = backoff.plan is not None and backoff.plan.splits
+        try:
+            result = self._run(step, backoff, 'exact')
+        except _GaveUpError as error:
+            raise _GaveUpError(f'in {step.name}, {error}', step, error.retries) from None
+        if backoff.plan is not None and backoff.plan.splits and not was_split:
+            size = backoff.plan.piece_size
+            _log(runner, f'Memory is short in {step.name}: going on with {size} samples at a time.')
+        return result
 
     def _run(self, step: Step, backoff: Backoff, remedy: str) -> Any:
         retries = Retries(step, backoff, self._device, remedy)
@@ -252,14 +262,19 @@ class OOMRecoveryHook(Resumable):
 
         def explain() -> str:
             loader = RunnerView(runner).loader(loop)
+            describe = partial(report.describe_samples, failure.step.batch)
+            is_metric = isinstance(failure.step, MetricStep)
+            has_culprit = retries.culprit is not None
             sentences = (
                 f'Out of memory at {_place(runner, loop, batch_idx)}, and {failure}.',
                 retries.remedy_problem,
-                report.describe_samples(failure.step.batch, retries.culprit, loader, batch_idx),
+                # What a metric holds may be to blame, and not the one sample that it was at.
+                describe(None, loader, batch_idx) if is_metric and has_culprit else '',
+                describe(retries.culprit, loader, batch_idx),
                 f'memory_limit is {format_bytes(self.memory_limit)}.' if self.memory_limit else '',
                 _save(runner, loop, retries.weights_intact),
                 'Use smaller inputs, AMP, activation checkpointing or more memory.'
-                if retries.culprit is not None
+                if has_culprit
                 else 'Use a smaller batch size or more memory.',
             )
             return ' '.join(filter(None, sentences))

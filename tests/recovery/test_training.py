@@ -280,3 +280,26 @@ def test_a_loop_may_pass_more_arguments_to_the_step(tmp_path):
         return train(tmp_path, Weighted(faults), train_cfg=dict(type=Loop, max_epochs=2))
 
     assert_same_run(run(above(2)), run(Faults()))
+
+
+@pytest.mark.parametrize('collate', ['pseudo_collate', 'default_collate'])
+def test_a_metric_that_runs_out_of_memory_is_split(tmp_path, collate):
+    class Matching(toy.Errors):
+        fits = 7
+
+        def process(self, data_batch, data_samples):
+            super().process(data_batch, data_samples)
+            own = [sample.index for sample in data_batch['data_samples']]
+            assert own == [sample['index'] for sample in data_samples]
+            if len(data_samples) > self.fits:
+                raise torch.cuda.OutOfMemoryError('simulated')
+
+    def run():
+        data = toy.loader(collate=collate, shuffle=False)
+        options = dict(toy.evaluation('val'), val_dataloader=data)
+        options.update(val_evaluator=dict(type=Matching))
+        return toy.make_runner(tmp_path, Toy(), remedy='exact', **options).val()
+
+    whole = run()
+    Matching.fits = 2
+    assert run() == whole and whole['toy/in_order']

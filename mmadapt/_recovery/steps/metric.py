@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmadapt._recovery.steps.base import EvalStep
+from mmadapt._core.plan import StepPlan
+from mmadapt._recovery.steps.base import EvalStep, Stage
 from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.micro_batches import stacks_samples, take
 
 _LARGEST_DICT = 1000
 
@@ -19,9 +21,17 @@ _LARGEST_DICT = 1000
 class MetricStep(EvalStep):
     """Its ``batch`` is the pair of the loader's batch and the predictions."""
 
-    def __init__(self, model: Any, metric: Any, process: Any, arguments: Any) -> None:
+    def __init__(self, model: Any, metric: Any, process: Any, arguments: Any, loader: Any) -> None:
         back_up = partial(BatchBackup, copy_large=False)
-        super().__init__(model, process, arguments, None, nullcontext, back_up)
+        super().__init__(
+            model,
+            lambda each: process(*each[0], **each[1]),
+            arguments,
+            loader,
+            nullcontext,
+            back_up,
+        )
+        self.name = f'{type(metric).__name__}.process'
         self._metric = metric
         self._results: _ResultsBackup | None = None
 
@@ -36,7 +46,22 @@ class MetricStep(EvalStep):
             raise CannotRecoverError(f'what {type(self._metric).__name__} holds cannot be put back')
 
     def count(self) -> int:
-        raise CannotRecoverError(f'{type(self._metric).__name__}.process cannot be split')
+        args, kwargs = self.batch
+        if kwargs or len(args) != 2 or not isinstance(args[1], list):
+            raise CannotRecoverError('its arguments cannot be split')
+        return len(args[1])
+
+    def _run_in_pieces(self, plan: StepPlan) -> None:
+        """The metric sees what a smaller batch size would show it."""
+        count, (batch, predictions) = self.count(), self.batch[0]
+        ranges = plan.pieces(count)
+        pieces = [take(batch, samples, count, stacks_samples(self._loader)) for samples in ranges]
+        self.stage = Stage.COMPUTING
+        with self._transcript.following(), self._transcript.silence():
+            for self.samples, piece in zip(ranges, pieces):
+                self._call(((piece, predictions[self.samples.start : self.samples.stop]), {}))
+                self._transcript.check_silence()
+        self.samples = None
 
 
 class _ResultsBackup:
