@@ -99,6 +99,10 @@ class FaultToleranceHook(Resumable):
         if self._supervisor is not None:
             self._supervisor.before_epoch()
 
+    def before_val_epoch(self, runner: Runner) -> None:
+        if self._supervisor is not None:  # Another hook may have replaced the loader by now.
+            self._supervisor.before_validation()
+
     def before_loader_starts(self, loader: DataLoader) -> None:
         if self._supervisor is not None:
             self._supervisor.loaders.supervise(loader, is_training=True)

@@ -29,6 +29,7 @@ from mmadapt._recovery.report import describe_samples
 from mmadapt._resume.hook import ResumeHook
 
 CHECKPOINT_NAME = 'interrupted.pth'
+_MIDWAY = ('before_train_iter', 'after_train_iter', 'after_train_epoch')
 # Exit statuses. A signal's is 128 plus its number, and max_time takes that of SIGALRM.
 _SHORT_OF_MEMORY, _OUT_OF_TIME = 1, 142
 
@@ -45,6 +46,8 @@ class Supervisor:
         self._loop = 'train'
         self._status = 0
         self._is_evaluating = self._has_stepped = False
+        # Set while hooks finish a step or an epoch. One of them may load batches, or validate.
+        self._is_midway = False
         self._step_end: float | None = None
         self._longest_step = 0.0
         self._meetings = Meetings()
@@ -80,6 +83,7 @@ class Supervisor:
         self._memory = HostMemory(6 * weights, self.loaders.worker_pids)
         if self.nan_guard:
             self.nan_guard.start(runner, self._stack)
+        enter(Patch(runner, 'call_hook', partial(self._call_hook, runner.call_hook)))
         for loop in filter(None, (runner.train_loop, runner.val_loop)):
             if hasattr(loop, 'run_iter'):
                 enter(Patch(loop, 'run_iter', partial(self._run_step, loop.run_iter)))
@@ -94,12 +98,26 @@ class Supervisor:
         if self._runner.iter == 0:  # A resumed loop has yet to pass over its past batches.
             self.loaders.adopt_running()
 
+    def before_validation(self) -> None:
+        loader = getattr(self._runner.val_loop, 'dataloader', None)
+        self.loaders.supervise(loader, is_training=False)
+
     def between_steps(self) -> None:
+        if self._is_midway:
+            return
         now = time.monotonic()
         if self._step_end is not None:
             self._longest_step = max(self._longest_step, now - self._step_end)
         self._step_end = now
         self._stop_for(self._meetings.after_step(self._own_status()))
+
+    def _call_hook(self, call_hook: Callable[..., None], fn_name: str, **kwargs: Any) -> None:
+        if fn_name not in _MIDWAY:
+            return call_hook(fn_name, **kwargs)
+        self._is_midway = True
+        call_hook(fn_name, **kwargs)
+        self._is_midway = False  # It stays set for an exception, which leaves the work half done.
+        return None
 
     def _run_step(self, run_iter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._loop == 'train' and not self._has_stepped:
@@ -113,15 +131,12 @@ class Supervisor:
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         self._loop = 'val'
-        self.loaders.supervise(
-            getattr(self._runner.val_loop, 'dataloader', None), is_training=False
-        )
         metrics = run()
         self._loop = 'train'
         return metrics
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._loop != 'val':
+        if self._loop != 'val' or self._is_midway:
             return evaluate(*args, **kwargs)
         self._stop_for(self._meetings.after_loop(self._own_status()))
         try:
@@ -136,7 +151,7 @@ class Supervisor:
 
     def _interrupt(self) -> None:
         """A lone rank need not wait for a batch or a metric. Others would wait for this one."""
-        if get_world_size() == 1 and self._signals is not None:
+        if get_world_size() == 1 and self._signals is not None and not self._is_midway:
             self._stop_for(self._own_status())
 
     def _watch_memory(self) -> None:
@@ -156,6 +171,8 @@ class Supervisor:
         return _OUT_OF_TIME if is_late else self._status
 
     def _stop_for(self, status: int) -> None:
+        if status:  # On the way out of the loop, torch would wait 5 s for each busy worker.
+            self.loaders.kill_workers()
         if status == _SHORT_OF_MEMORY:
             raise Stop('Host memory is running out.', status)
         if status == _OUT_OF_TIME:
@@ -167,7 +184,10 @@ class Supervisor:
         """Save the run, and return what to raise."""
         runner, together = self._runner, stop.status is not None
         self.loaders.kill_workers()
-        saved = self._resume.save_now(runner, CHECKPOINT_NAME, self._loop, together=together)
+        if self._is_midway:
+            saved = 'No checkpoint was saved, because a hook was in the middle of its work.'
+        else:
+            saved = self._resume.save_now(runner, CHECKPOINT_NAME, self._loop, together=together)
         where = 'in validation, ' if self._loop == 'val' else ''
         text = f'{stop} The run stops {where}after {runner.iter} iterations. {saved}'.strip()
         if not together:

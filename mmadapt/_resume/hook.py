@@ -178,6 +178,8 @@ class ResumeHook(Hook):
         self._note_draws(runner)
 
     def after_train(self, runner: Runner) -> None:
+        if self._stop_points:
+            self._stop_points.close()
         self._run = self._stop_points = None
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
@@ -227,7 +229,7 @@ class ResumeHook(Hook):
         """
         if self._stop_points is None or self.writer is None:
             return ''
-        if self._is_passing_over:  # The loop's count is still behind the weights.
+        if self._is_passing_over or self.loaded:  # The loop's count is still behind the weights.
             return 'It has not trained since its checkpoint; continue from that with --resume.'
         if is_sharded(runner):
             return 'No checkpoint was saved, because one rank does not hold all of the state.'
@@ -236,8 +238,7 @@ class ResumeHook(Hook):
             if (run.is_wrapped and not together) or not mid_epoch.is_inside_window(runner):
                 runner.model.zero_grad()  # DDP's may hold a part of a failed batch.
             release_cached_memory(run.device)
-            if loop == 'val':
-                mid_epoch.leave_validation(runner)
+            points.leave_validation()
             # An iteration-based loop validates after the step, if that is due.
             is_pending = run.counts_iterations and self._validated_iter != runner.iter
             point = (None if together else points.rewound()) or points.present(

@@ -74,12 +74,6 @@ def is_inside_window(runner: Runner) -> bool:
     return runner.iter % RunnerView(runner).accumulation != 0 and runner.iter < runner.max_iters
 
 
-def leave_validation(runner: Runner) -> None:
-    """Give the model its own weights back: during validation it holds their moving average."""
-    for hook in RunnerView(runner).hooks(EMAHook):
-        hook.after_val_epoch(runner)
-
-
 def is_validation_due(runner: Runner) -> bool:
     """Whether the loop validates at the point where it stands."""
     loop = runner.train_loop

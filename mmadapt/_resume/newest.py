@@ -100,7 +100,7 @@ def newest_checkpoint(
         )
     for problem in problems:
         warn(f'{problem}, and is passed over.')
-    return chosen and str(chosen)
+    return str(chosen) if chosen else None
 
 
 def damage(path: Path) -> str:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mmengine.dist import get_world_size
+from mmengine.hooks import EMAHook
 from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import Runner
 
 from mmadapt._engine.optim import wrappers_of
+from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume import mid_epoch
 from mmadapt._resume.draws import Draws
@@ -31,7 +35,26 @@ class StopPoints:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._window_start: Point | None = None
+        # Counted, since mmpretrain's hook can validate a second time with the weights put back.
+        self._swapped: set[Callable[[], None]] = set()
+        self._patches = [
+            Patch(hook, '_swap_ema_parameters', partial(self._swap, hook._swap_ema_parameters))
+            for hook in RunnerView(runner).hooks(EMAHook)
+        ]
         self.note_epoch()
+
+    def close(self) -> None:
+        for patch in self._patches:
+            patch.undo()
+
+    def _swap(self, swap: Callable[[], None]) -> None:
+        swap()
+        self._swapped ^= {swap}
+
+    def leave_validation(self) -> None:
+        """Give the model its own weights back, if it holds their moving average."""
+        for swap in list(self._swapped):
+            self._swap(swap)
 
     def note_epoch(self) -> None:
         self._epoch_position = mid_epoch.SchedulePosition(self._runner)

@@ -11,6 +11,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import matplotlib.backends.backend_agg
+import matplotlib.figure  # noqa: F401
 import mmengine.hooks.runtime_info_hook
 import mmengine.runner.runner
 import torch
@@ -24,7 +26,8 @@ from torch import nn
 
 import mmadapt.compat  # noqa: F401
 
-torch.optim.SGD([torch.zeros(1)], lr=1)  # The first one imports for seconds; not in each fork.
+# The first optimizer imports for seconds, as matplotlib does. No fork should have to.
+torch.optim.SGD([torch.zeros(1)], lr=1)
 PATIENCE_SECONDS = 120
 HOOK = dict(type='mmadapt.FaultToleranceHook')
 

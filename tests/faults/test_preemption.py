@@ -102,6 +102,32 @@ def test_a_signal_while_trained_batches_are_passed_over(tmp_path, whole):
     assert_resumes(first, Job(tmp_path, HOOK), whole, 143)
 
 
+def test_a_hook_that_loads_batches_inside_a_step_is_not_broken_off(tmp_path):
+    """As PreciseBNHook does."""
+
+    def read(runner):
+        for _ in runner.train_dataloader:
+            pass
+
+    def run(folder, *hooks, on_read=None):
+        data = loader(Samples(on_read=on_read), num_workers=1)
+        return Job(folder, At(1, read, 'after_train_iter'), *hooks, train_dataloader=data)
+
+    first = run(tmp_path, HOOK, At(1, TERM), on_read=lambda _: time.sleep(0.02))
+    assert_resumes(first, run(tmp_path, HOOK), run(tmp_path / 'whole'), 143)
+
+
+def test_a_signal_in_mmpretrains_second_validation_keeps_the_ema_apart(tmp_path):
+    hooks = pytest.importorskip('mmpretrain.engine.hooks')
+
+    def run(folder, *more):
+        ema = hooks.EMAHook(momentum=0.1, evaluate_on_origin=True)
+        return Job(folder, custom_hooks=[*more, ema])
+
+    first = run(tmp_path, HOOK, At(6, TERM, 'after_val_epoch'))
+    assert_resumes(first, run(tmp_path, HOOK), run(tmp_path / 'whole'), 143)
+
+
 def test_a_users_handler_runs_even_one_that_exits(tmp_path):
     def build(folder, **options):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))

@@ -1,5 +1,6 @@
 """The hook beside AutoBatchSizeHook's modes, which replace the loader and the step."""
 
+import multiprocessing
 import signal
 import uuid
 
@@ -11,6 +12,8 @@ from tests.batch import toys
 from tests.faults.jobs import HOOK, At, Job, assert_same_weights, send
 from tests.resume.conftest import device, quick_runs  # noqa: F401
 from tests.resume.runs import MODEL
+from tests.video import harness
+from tests.video.conftest import clips  # noqa: F401
 
 
 @pytest.mark.usefixtures('device', 'quick_runs')
@@ -43,3 +46,26 @@ def test_a_planned_run_is_stopped_and_resumed(tmp_path, mode, recipe, is_late):
     assert first.steps + second.steps + last.steps == whole.steps
     assert_same_weights(last, whole)
     assert 'hook FaultToleranceHook' not in first.log and 'hook NanGuard' not in first.log
+
+
+@pytest.mark.parametrize('by_epoch', [True, False])
+def test_the_frame_caches_samples_outlive_a_dead_worker(tmp_path, clips, monkeypatch, by_epoch):  # noqa: F811
+    harness.leave_out_slow_logging(monkeypatch.setattr)
+
+    def kill_worker(runner):
+        if runner.iter == 3:
+            (worker,) = set(multiprocessing.active_children()) - others
+            worker.kill()
+
+    def run(name, *hooks):
+        hooks = [*hooks, harness.cache_hook(tmp_path / name)]
+        options = dict(loading=dict(workers=1, persistent_workers=True))
+        if not by_epoch:
+            options['loading'].update(sampler=dict(type='InfiniteSampler'))
+            options.update(train_cfg=dict(by_epoch=False, max_iters=12))
+        return harness.train(tmp_path, harness.video_dataset(clips), hooks, **options)
+
+    others = set(multiprocessing.active_children())
+    disturbed = run('first', dict(HOOK), harness.AfterEachIteration(kill_worker))
+    assert 'the workers were replaced' in harness.log_of(disturbed)
+    assert harness.seen(disturbed) == harness.seen(run('second'))
