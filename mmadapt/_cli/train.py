@@ -7,7 +7,6 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.runner import find_latest_checkpoint
 
 from mmadapt._cli.batch_size import add_batch_size_arguments, apply_batch_size_arguments
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
@@ -20,7 +19,10 @@ from mmadapt._cli.lr_trace import scheduler_cfgs
 from mmadapt._cli.resume import make_resumable, overridden_settings
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
-from mmadapt._core.recipe import type_name
+from mmadapt._core.recipe import hook_specs, type_name
+from mmadapt._faults.hook import is_fault_tolerance
+from mmadapt._faults.options import parse_seconds
+from mmadapt._resume.newest import checkpoint_folders, newest_checkpoint
 
 
 def add_parser(subparsers: Any) -> None:
@@ -36,6 +38,11 @@ def add_parser(subparsers: Any) -> None:
         metavar='PATH',
         help='resume from PATH, or from the latest checkpoint in the work directory',
     )
+    parser.add_argument(
+        '--max-time',
+        metavar='TIME',
+        help='save and exit before this much time has passed, such as 11h30m or 11:30:00',
+    )
     parser.add_argument('--amp', action='store_true', help='train with mixed precision')
     parser.add_argument(
         '--auto-scale-lr',
@@ -50,7 +57,11 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     runner = build_runner(configure(args))
     make_resumable(runner, overridden_settings(args))
-    runner.train()
+    try:
+        runner.train()
+    except SystemExit:  # FaultToleranceHook has stopped all ranks together.
+        close_process_group()
+        raise
     close_process_group()
 
 
@@ -59,6 +70,8 @@ def configure(args: argparse.Namespace) -> Config:
     cfg = load_config(args)
     apply_launcher_arguments(cfg, args)
     apply_batch_size_arguments(cfg, args)
+    if args.max_time is not None:
+        _set_max_time(cfg, args.max_time)
     if args.no_validate:
         _disable_validation(cfg)
     if args.amp:
@@ -68,6 +81,16 @@ def configure(args: argparse.Namespace) -> Config:
     if args.resume is not None:
         _resume(cfg, args.resume)
     return cfg
+
+
+def _set_max_time(cfg: Config, max_time: str) -> None:
+    parse_seconds(max_time, '--max-time')
+    hooks: list[Any] = [spec for _, spec in hook_specs(cfg) if is_fault_tolerance(spec)]
+    for hook in hooks:
+        hook['max_time'] = max_time
+    if not hooks:
+        hook = dict(type='mmadapt.FaultToleranceHook', max_time=max_time)
+        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), hook]
 
 
 def _disable_validation(cfg: Config) -> None:
@@ -103,6 +126,13 @@ def _enable_auto_scale_lr(cfg: Config) -> None:
 def _resume(cfg: Config, checkpoint: str) -> None:
     if checkpoint != 'auto':
         cfg.resume, cfg.load_from = True, expand_path(checkpoint)
-    elif not cfg.get('load_from') or find_latest_checkpoint(cfg.work_dir):
+    elif not cfg.get('load_from') or _has_checkpoint(cfg):
         # Otherwise this is the run's first start, which needs the weights in load_from.
         cfg.resume, cfg.load_from = True, None
+
+
+def _has_checkpoint(cfg: Config) -> bool:
+    out_dirs = (spec.get('out_dir') for _, spec in hook_specs(cfg))
+    folders = checkpoint_folders(cfg.work_dir, out_dirs)
+    # The Runner's log names the damaged ones.
+    return newest_checkpoint(folders, lambda _: None, but=cfg.load_from) is not None

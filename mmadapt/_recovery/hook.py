@@ -21,13 +21,13 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import memory_guard
 from mmadapt._recovery import report
 from mmadapt._recovery.backoff import Backoff
-from mmadapt._recovery.checkpoint import CheckpointOnStop
 from mmadapt._recovery.errors import OOMRecoveryError
 from mmadapt._recovery.retry import Retries
 from mmadapt._recovery.steps.base import EvalStep, Limit, Step
 from mmadapt._recovery.steps.metric import MetricStep
 from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._recovery.stop_signal import StopSignal
+from mmadapt._resume.hook import Resumable, ResumeHook
 from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
@@ -46,7 +46,7 @@ class _GaveUpError(Exception):
 
 
 @HOOKS.register_module()
-class OOMRecoveryHook(CheckpointOnStop):
+class OOMRecoveryHook(Resumable):
     """Runs a step that ran out of memory again, in a way that takes less.
 
     No sample is skipped, and the iteration count and the schedule stay as they are. The plain
@@ -66,6 +66,7 @@ class OOMRecoveryHook(CheckpointOnStop):
     """
 
     priority = 'LOWEST'
+    saves_at_any_step = True
 
     def __init__(
         self, *, memory_limit: int | float | str | None = None, remedy: str = 'auto'
@@ -97,6 +98,7 @@ class OOMRecoveryHook(CheckpointOnStop):
     def before_run(self, runner: Runner) -> None:
         if len(RunnerView(runner).hooks(OOMRecoveryHook)) > 1:
             raise AdaptError('The config has OOMRecoveryHook twice. Keep one.')
+        super().before_run(runner)
         self._start_afresh(RunnerView(runner).device)
         if self.memory_limit is not None:
             self._limit = memory_guard(self._device, self.memory_limit).enforce
@@ -141,16 +143,26 @@ class OOMRecoveryHook(CheckpointOnStop):
 
     def _protect_metrics(self, runner: Runner, loop: str, batch_idx: int) -> None:
         for metric in getattr(getattr(runner, f'{loop}_evaluator'), 'metrics', ()):
-            retry = partial(self._retry_metric, runner, metric)
+            retry = partial(self._retry_metric, runner, loop, metric)
             wrap_next_call(metric, 'process', Layer.RETRY, retry)
             stop = partial(self._stop_on_failure, runner, loop, batch_idx)
             wrap_next_call(metric, 'process', Layer.STOP, stop)
 
     def _retry_metric(
-        self, runner: Runner, metric: Any, process: Any, *args: Any, **kwargs: Any
+        self, runner: Runner, loop: str, metric: Any, process: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        step = MetricStep(runner.model, metric, lambda _: process(*args, **kwargs), (args, kwargs))
-        return self._run(step, Backoff(), 'exact')
+        loader = RunnerView(runner).loader(loop)
+        step = MetricStep(runner.model, metric, process, (args, kwargs), loader)
+        backoff = self._backoffs[f'{loop} {step.name}', False]
+        was_split = backoff.plan is not None and backoff.plan.splits
+        try:
+            result = self._run(step, backoff, 'exact')
+        except _GaveUpError as error:
+            raise _GaveUpError(f'in {step.name}, {error}', step, error.retries) from None
+        if backoff.plan is not None and backoff.plan.splits and not was_split:
+            size = backoff.plan.piece_size
+            _log(runner, f'Memory is short in {step.name}: going on with {size} samples at a time.')
+        return result
 
     def _run(self, step: Step, backoff: Backoff, remedy: str) -> Any:
         retries = Retries(step, backoff, self._device, remedy)
@@ -250,14 +262,19 @@ class OOMRecoveryHook(CheckpointOnStop):
 
         def explain() -> str:
             loader = RunnerView(runner).loader(loop)
+            describe = partial(report.describe_samples, failure.step.batch)
+            is_metric = isinstance(failure.step, MetricStep)
+            has_culprit = retries.culprit is not None
             sentences = (
                 f'Out of memory at {_place(runner, loop, batch_idx)}, and {failure}.',
                 retries.remedy_problem,
-                report.describe_samples(failure.step.batch, retries.culprit, loader, batch_idx),
+                # What a metric holds may be to blame, and not the one sample that it was at.
+                describe(None, loader, batch_idx) if is_metric and has_culprit else '',
+                describe(retries.culprit, loader, batch_idx),
                 f'memory_limit is {format_bytes(self.memory_limit)}.' if self.memory_limit else '',
-                self.save_on_stop(runner, loop, retries.weights_intact),
+                _save(runner, loop, retries.weights_intact),
                 'Use smaller inputs, AMP, activation checkpointing or more memory.'
-                if retries.culprit is not None
+                if has_culprit
                 else 'Use a smaller batch size or more memory.',
             )
             return ' '.join(filter(None, sentences))
@@ -286,6 +303,13 @@ def add_recovery(runner: Runner, remedy: str, memory_limit: int | None, *, is_la
             hook.before_run(runner)
     elif remedy == 'exact':
         hooks[0].remedy = remedy
+
+
+def _save(runner: Runner, loop: str, weights_intact: bool) -> str:
+    hook = ResumeHook.of(runner)
+    if hook.can_save_now and not weights_intact:
+        return 'No checkpoint was saved, because the weights may be half updated.'
+    return hook.save_now(runner, f'oom_iter_{runner.iter}.pth', loop)
 
 
 def _place(runner: Runner, loop: str, batch_idx: int) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,26 +46,32 @@ class SchedulePosition:
         for group, settings in zip(groups_of(runner.optim_wrapper), self._settings):
             group.update(settings)
 
-
-def save_from_this_rank(runner: Runner, position: SchedulePosition, filename: str) -> Path:
-    """Write the present weights with the schedule at ``position``, as the run's last checkpoint."""
-    present = SchedulePosition(runner)
-    # Rank 0 may be waiting for this rank inside a collective, so look past @master_only.
-    save = inspect.unwrap(type(runner).save_checkpoint)
-    position.apply(runner)
-    try:
-        save(runner, runner.work_dir, filename, meta=dict(epoch=runner.epoch, iter=runner.iter))
-    finally:
-        present.apply(runner)
-    path = Path(runner.work_dir, filename)
-    Path(runner.work_dir, 'last_checkpoint').write_text(str(path))
-    return path
+    @contextmanager
+    def applied(self, runner: Runner) -> Iterator[None]:
+        present = SchedulePosition(runner)
+        self.apply(runner)
+        try:
+            yield
+        finally:
+            present.apply(runner)
 
 
-def leave_validation(runner: Runner) -> None:
-    """Give the model its own weights back: during validation it holds their moving average."""
-    for hook in RunnerView(runner).hooks(EMAHook):
-        hook.after_val_epoch(runner)
+def group_values(runner: Runner) -> list[dict[str, float]]:
+    """Each param group's LR, momentum and other numbers, whoever has set them."""
+    return [
+        {key: float(value) for key, value in settings.items() if isinstance(value, float)}
+        for settings in group_settings(runner.optim_wrapper)
+    ]
+
+
+def set_group_values(runner: Runner, values: list[dict[str, float]]) -> None:
+    for group, own in zip(groups_of(runner.optim_wrapper), values):
+        group.update(own)
+
+
+def is_inside_window(runner: Runner) -> bool:
+    """Whether some iterations have gone into the gradients only, and not into the weights yet."""
+    return runner.iter % RunnerView(runner).accumulation != 0 and runner.iter < runner.max_iters
 
 
 def is_validation_due(runner: Runner) -> bool:
@@ -126,7 +131,11 @@ def set_iteration(runner: Runner, iteration: int) -> None:
 
 
 def skip_first_batches(
-    runner: Runner, epoch_start: int, count: int, afterwards: Callable[[], None]
+    runner: Runner,
+    epoch_start: int,
+    count: int,
+    after_each: Callable[[], None],
+    afterwards: Callable[[], None],
 ) -> None:
     """Make an epoch-based loop pass over its next ``count`` batches.
 
@@ -141,6 +150,7 @@ def skip_first_batches(
             with stepping_without_updates():
                 for scheduler in (each for each in schedulers if not each.by_epoch):
                     scheduler.step()
+        after_each()
         if batch_idx + 1 == count:
             patch.undo()
             afterwards()

@@ -38,6 +38,11 @@ class Record:
     ema_iter: int = 0
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     generators: dict[str, Any] | None = None
+    group_values: list[dict[str, float]] = field(default_factory=list)
+    last_sampler_seed: int | None = None
+    hooks: dict[str, Any] = field(default_factory=dict)
+    has_stopped_early: bool = False
+    ranks: list[dict[str, Any]] = field(default_factory=list)
     command_line: dict[str, str] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
 
@@ -77,6 +82,14 @@ def read_record(runner: Runner, checkpoint: Mapping[str, Any]) -> Record:
         has_optimizer='optimizer' in checkpoint,
         schedulers=checkpoint.get('param_schedulers'),
     )
+
+
+def iterations_trained(checkpoint: Mapping[str, Any]) -> int:
+    """Inside an epoch, ``meta`` may stand at its start."""
+    plain = checkpoint.get(_PROGRESS_KEY) or checkpoint['meta'].get(_FIRST_RELEASE_KEY) or {}
+    if plain.get('batches_done') is None:
+        return checkpoint['meta']['iter']
+    return plain['epoch_start'] + plain['batches_done']
 
 
 def _of_first_release(runner: Runner, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
