@@ -9,7 +9,7 @@ RUN = PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH"
 
 # What a new torch or mmengine breaks first: contracts, ranks, resuming and the cache.
 tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine \
-	tests/state tests/resume tests/batch/test_scripted.py \
+	tests/state tests/resume tests/faults tests/batch/test_scripted.py \
 	tests/integration/test_ranks.py tests/recovery/test_ranks.py tests/recovery/test_replay.py \
 	tests/video
 
@@ -22,11 +22,14 @@ SHELL = bash
 .SHELLFLAGS = -o pipefail -c
 
 # The timed ones want a machine with no other work. The rest run side by side.
-TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans
+TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans \
+	fault-overhead
 UNTIMED = reproduction fine-tuning video-accuracy accuracy recipes recipe-batches memory \
-	settings peers nodes
+	settings peers nodes chaos
 BENCHMARKS = $(TIMED) $(UNTIMED)
 command.settings = python -u tools/audit_settings.py
+command.chaos = python -u tools/benchmarks/chaos.py
+command.fault-overhead = python -u tools/benchmarks/chaos.py --overhead
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
 command.video-accuracy = python -u tools/benchmarks/video/accuracy.py

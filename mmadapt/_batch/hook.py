@@ -32,6 +32,7 @@ from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine.config import fallback_without_mmadapt, plain_changes, publish_config
 from mmadapt._engine.view import RunnerView
+from mmadapt._faults.hook import add_fault_tolerance
 from mmadapt._memory import host
 from mmadapt._memory.limit import trim_heap
 from mmadapt._memory.meters import CpuMeter, Meter, meter_for
@@ -122,8 +123,11 @@ class AutoBatchSizeHook(Resumable):
         join_runners_with(AutoBatchSizeHook)
 
     def before_run(self, runner: Runner) -> None:
+        if not self._is_off:
+            super().before_run(runner)
         if self._options.mode in RECIPE_MODES:
             add_recovery(runner, self._options.remedy, self._options.memory_limit, is_late=False)
+            add_fault_tolerance(runner, is_late=False)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         run, record = RunnerView(runner), read_record(runner, checkpoint)
@@ -133,6 +137,7 @@ class AutoBatchSizeHook(Resumable):
         if earlier and earlier.mode in RECIPE_MODES:
             options = self._options_after(earlier)
             add_recovery(runner, options.remedy, options.memory_limit, is_late=True)
+            add_fault_tolerance(runner, is_late=True)
         # Turned off, the hook takes part only in a run that was adapted.
         if not self._is_off or DECISION_KEY in record.meta or self._earlier(run, record):
             super().after_load_checkpoint(runner, checkpoint)

@@ -12,6 +12,7 @@ from mmengine import Config
 from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.origin import ORIGIN_KEY
 from mmadapt._core.recipe import Path, lookup, nested_dicts, parse_dumped_config, type_name
 from mmadapt._core.rescale import Change, Rescaled
 from mmadapt._engine.config import plain_changes, read_recipe
@@ -25,6 +26,7 @@ _LOADING_SPEED = ('num_workers', 'persistent_workers', 'pin_memory', 'prefetch_f
 MARK_KEY = 'adapted_by_mmadapt'
 _NO_PART_OF_THE_RUN = (
     MARK_KEY,
+    ORIGIN_KEY,
     'custom_imports',
     'experiment_name',
     'launcher',

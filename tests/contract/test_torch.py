@@ -203,9 +203,9 @@ def test_a_function_knows_that_it_runs_under_vmap():
 
 def test_ddp_can_be_asked_to_broadcast_its_buffers(group):
     ddp = DistributedDataParallel(nn.BatchNorm1d(1))
-    before = _torch.collectives_issued(group)
+    before = _torch.collectives_started(group)
     _torch.broadcast_buffers(ddp)
-    assert _torch.collectives_issued(group) > before
+    assert _torch.collectives_started(group) > before
 
 
 def test_ddp_says_whether_it_waits_for_a_gradient(group):

@@ -20,9 +20,11 @@ from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._batch.probe.traits import converts_to_sync_norm, is_synced, training_norms
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.view import RunnerView
+from mmadapt._faults.supervisor import CHECKPOINT_NAME
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._resume.edits import MARK_KEY
+from mmadapt._resume.hook import ResumeHook
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.micro_batches import count_samples, stacks_samples, take
 from mmadapt._step.virtual_ranks.collate import SmallerPieces
@@ -206,13 +208,15 @@ class CheckedStep:
     def _stop(self, problem: str, is_unanimous: bool) -> AdaptError:
         """Save a checkpoint, and give the error to raise."""
         runner = self._run.runner
-        savers = self._run.hooks(OOMRecoveryHook) if is_main_process() else []
-        saved = ''.join(f' {hook.save_on_stop(runner, "train", True)}' for hook in savers)
+        saved = ''
+        if is_main_process():
+            saved = ResumeHook.of(runner).save_now(runner, CHECKPOINT_NAME, 'train')
         if is_unanimous:
             barrier()  # A launcher ends all ranks when the first one exits.
         return AdaptError(
             f"mode='exact' cannot reproduce this recipe from iteration {runner.iter + 1} on: "
-            f"{problem}. Run it on the recipe's devices, or accept that with mode='auto'.{saved}"
+            f"{problem}. Run it on the recipe's devices, or begin a new run from its weights with "
+            f"load_from and mode='auto'. {saved}".strip()
         )
 
 

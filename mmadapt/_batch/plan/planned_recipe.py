@@ -11,11 +11,12 @@ from mmadapt._batch.plan.run_length import fit_to_run
 from mmadapt._core.recipe import hook_specs, nested_dicts
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine.config import resolve
+from mmadapt._faults.hook import is_fault_tolerance
 from mmadapt._recovery.hook import OOMRecoveryHook
 
 
 def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled:
-    """The recipe at its global batch, with StepPlanHook and OOMRecoveryHook."""
+    """The recipe at its global batch, with StepPlanHook and the hooks that keep it alive."""
     decision = choice.decision
     assert decision.recipe and decision.plan
     # Stretching a warmup for a smaller batch would keep a short run all warmup.
@@ -49,5 +50,7 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
         added.append(dict(type='mmadapt.OOMRecoveryHook', **recovery))
     elif decision.mode == 'exact':
         recipe.set((*own[0], 'remedy'), 'exact', default='auto')
+    if not any(is_fault_tolerance(spec) for _, spec in hook_specs(config)):
+        added.append(dict(type='mmadapt.FaultToleranceHook'))
     config['custom_hooks'] = [*(config.get('custom_hooks') or ()), *added]
     return recipe
