@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import time
+import uuid
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from mmengine.dist import get_world_size
+from mmengine.dist import broadcast_object_list, get_rank, get_world_size
+
+from mmadapt import _torch
 
 # Quick steps share one meeting, so that it costs them little.
 _SECONDS_APART, _MOST_STEPS_APART = 0.5, 10
+# Long, so that a slow rank is for the run's own process group to judge.
+_TIMEOUT = timedelta(hours=6)
 
 
 class Meetings:
     """They go by counts of steps, which are the same on all ranks, and over Gloo, on the host."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend='gloo') if get_world_size() > 1 else None
+        self._group = _own_group() if get_world_size() > 1 else None
         self._steps = self._steps_apart = 0
         self._last = time.monotonic()
 
@@ -43,7 +50,9 @@ class Meetings:
         if self._group is None:
             return list(values)
         tensor = torch.tensor(values, device='cpu')
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._group.allreduce([tensor], options).wait()
         return tensor.tolist()
 
     def _meet(self, status: int, is_busy: bool, steps_apart: int) -> tuple[int, int]:
@@ -53,6 +62,13 @@ class Meetings:
         return status, is_any_busy
 
     def close(self) -> None:
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
         self._group = None
+
+
+def _own_group() -> Any:
+    """torchrun's store outlives a restart, and ``new_group`` could read a dead rank's address."""
+    names = [uuid.uuid4().hex]
+    broadcast_object_list(names)
+    store = dist.PrefixStore(f'mmadapt/meetings/{names[0]}', _torch.default_store())
+    gloo: Any = dist.ProcessGroupGloo
+    return gloo(store, get_rank(), get_world_size(), _TIMEOUT)

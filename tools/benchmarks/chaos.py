@@ -236,12 +236,14 @@ def differences(folder: Path, whole: Path) -> list[str]:
 def print_overhead(folder: Path) -> None:
     """The time from one step to the next, with a model that does nothing."""
 
-    class Idle(jobs.Net):
-        def train_step(self, data: Any, optim_wrapper: Any) -> dict[str, Any]:
-            starts.append(time.perf_counter())
-            return dict(loss=torch.ones(()), loss_fit=torch.ones(()))
+    def idle_step(data: Any, optim_wrapper: Any) -> dict[str, Any]:
+        starts.append(time.perf_counter())
+        return dict(loss=torch.ones(()), loss_fit=torch.ones(()))
 
     class Report(Hook):
+        def before_train(self, runner: Runner) -> None:
+            runner.model.train_step = idle_step
+
         def after_train(self, runner: Runner) -> None:
             if get_rank() == 0:
                 # Means of 20 steps take in the ranks' meetings, and their median drops the noise.
@@ -251,8 +253,8 @@ def print_overhead(folder: Path) -> None:
     for ranks in (1, 2):
         times: dict[bool, list[float]] = {False: [], True: []}
         for has_hook in (False, True) * 3:
-            options = dict(model=Idle, ranks=ranks, resume=False, param_scheduler=None)
-            options.update(train_dataloader=jobs.loader(jobs.Samples(2000 * ranks)))
+            options = dict(ranks=ranks, resume=False, param_scheduler=None)
+            options.update(train_dataloader=jobs.loader(jobs.Samples(1000 * ranks)))
             job = jobs.Job(folder / 'idle', Report(), *[jobs.HOOK] * has_hook, **options)
             times[has_hook].append(float(job.log.partition('>>')[2].split()[0]))
         plain, hooked = min(times[False]), min(times[True])
