@@ -103,7 +103,7 @@ def test_the_wheel_holds_every_module_and_requires_nothing_but_extras(wheel):
         names = {name for name in archive.namelist() if '.dist-info/' not in name}
         metadata = archive.read(f'{wheel.name.partition("-py3")[0]}.dist-info/METADATA').decode()
     modules = {str(path.relative_to(toy.ROOT)) for path in (toy.ROOT / 'mmadapt').rglob('*.py')}
-    assert names == modules | {'mmadapt/py.typed'}
+    assert names == modules | {'mmadapt/py.typed', 'mmadapt/_core/recipes.json.gz'}
     assert all('extra ==' in line for line in re.findall('Requires-Dist: .*', metadata))
     assert {'engine', 'plot', 'video'} <= set(re.findall('Provides-Extra: (.*)', metadata))
 

@@ -8,9 +8,10 @@ from numbers import Integral
 from typing import Any
 
 from mmengine.dist import master_only
+from mmengine.fileio import load
 from torch import nn
 
-from mmadapt._engine.datasets import leaf_datasets, walk_datasets
+from mmadapt._engine.datasets import walk_datasets
 from mmadapt._engine.view import RunnerView
 from mmadapt._state.rng import preserve_rng
 
@@ -20,16 +21,14 @@ _MOST_NAMED = 5
 @master_only
 @preserve_rng()
 def check_classes(run: RunnerView) -> None:
-    datasets = [
-        each
-        for each in walk_datasets(run.loader().dataset)
-        if walk_datasets(each) == leaf_datasets(each) == [each] and _classes_of(each)
-    ]
+    # Wrappers repeat the classes of what they wrap.
+    layers = [each for each in walk_datasets(run.loader().dataset) if _classes_of(each)]
+    datasets = [each for each in layers if not any(map(_classes_of, walk_datasets(each)[1:]))]
     # Data sets with different classes are mapped onto the head in ways of their own.
     if len({_classes_of(each) for each in datasets}) != 1:
         return
     classes = _classes_of(datasets[0])
-    if unused := _unused_classes(datasets, classes):
+    if unused := _unlisted_classes(datasets, classes) or _unused_classes(datasets, classes):
         run.logger.warning(_describe_unused(unused))
     for name, count in _class_counts(run.bare_model):
         # An RPN has one class, and one output can tell two classes apart.
@@ -41,9 +40,22 @@ def check_classes(run: RunnerView) -> None:
 
 
 def _classes_of(dataset: Any) -> tuple[str, ...]:
-    metainfo = getattr(dataset, 'metainfo', None)
+    metainfo = None if isinstance(dataset, Mapping) else getattr(dataset, 'metainfo', None)
     classes = metainfo.get('classes') if isinstance(metainfo, Mapping) else None
     return (classes,) if isinstance(classes, str) else tuple(map(str, classes or ()))
+
+
+def _unlisted_classes(datasets: list[Any], classes: tuple[str, ...]) -> list[str]:
+    """A COCO data set leaves such a class out of its numbering, so its labels cannot name it."""
+    for dataset in datasets:
+        is_short = len(getattr(dataset, 'cat_ids', classes)) < len(classes)
+        if is_short and str(getattr(dataset, 'ann_file', '')).endswith('.json'):
+            annotations = load(
+                dataset.ann_file, backend_args=getattr(dataset, 'backend_args', None)
+            )
+            listed = {each['name'] for each in annotations.get('categories', ())}
+            return [name for name in classes if name not in listed]
+    return []
 
 
 def _unused_classes(datasets: list[Any], classes: tuple[str, ...]) -> list[str]:

@@ -103,7 +103,7 @@ def _shrunk(
     while size >= min(batch.batch_size, _SMALLEST_BATCH) and not is_small_enough(total):
         if turns * world_size * size < total:
             found = Target(
-                turns * world_size, size, 'updates', f'the data set has {samples} samples'
+                turns * world_size, size, 'updates', f'the data set has only {samples} samples'
             )
             total = found.global_batch_size
         turns, size = (turns // 2, size) if turns > 1 else (1, size // 2)

@@ -65,7 +65,7 @@ class Origin:
 
     Attributes:
         recipe: The name of the published recipe behind it, if there is one.
-        tuned: The recipe's ``batch_size``, ``accumulation`` and ``length``.
+        tuned: The recipe's ``batch_size``, ``accumulation``, ``length`` and claimed ``total``.
         claim: The batch that the LR belongs to.
         rivals: Other claims that the evidence supports as well.
         note: A clue that was set aside, in words.
@@ -197,6 +197,7 @@ def _as_recipe(origin: Origin, layer: Layer) -> Origin:
         batch_size=read.batch_size_of(settings),
         accumulation=read.accumulation_of(settings),
         length=read.length_of(settings),
+        total=origin.claim.total,
     )
     values = read.tracked(settings)
     return replace(origin, tuned=tuned, values=values, written={}, own=(), own_lr=False)

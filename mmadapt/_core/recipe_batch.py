@@ -112,7 +112,9 @@ def _batch_of(claim: Claim, origin: Origin, world_size: int) -> RecipeBatch:
     size, accumulation = read.batch_size_of(origin.values) or 1, read.accumulation_of(origin.values)
     if not claim.total:
         return RecipeBatch(world_size, size, accumulation, note=origin.note)
-    size = claim.batch_size or origin.tuned.get('batch_size') or size
+    size = claim.batch_size or _size_for(
+        claim.total, origin, origin.tuned.get('batch_size') or size
+    )
     # Beside a user's own base_batch_size, accumulation is there to reach it.
     is_recipes = origin.recipe or not claim.is_users
     accumulation = origin.tuned.get('accumulation', 1) if is_recipes else 1
@@ -128,8 +130,19 @@ def _from_option(total: int, origin: Origin, world_size: int) -> RecipeBatch:
             f'base_batch_size={total} counts the samples of one update, so it must be a multiple '
             f"of the recipe's accumulative_counts={accumulation}."
         )
-    batch = _split(total // accumulation, found.batch_size, 'base_batch_size')
+    size = _size_for(total // accumulation, origin, found.batch_size)
+    batch = _split(total // accumulation, size, 'base_batch_size')
     return _on_users_clock(replace(batch, accumulation=accumulation), origin)
+
+
+def _size_for(total: int, origin: Origin, recipes_size: int) -> int:
+    """A user who gives another base and another batch size describes devices of their own."""
+    is_own = origin.own_batch and total not in (origin.tuned.get('total'), _named_total(origin))
+    return (is_own and read.batch_size_of(origin.values)) or recipes_size
+
+
+def _named_total(origin: Origin) -> int:
+    return origin.claim.total if origin.claim.batch_size else 0
 
 
 def _on_users_clock(batch: RecipeBatch, origin: Origin) -> RecipeBatch:

@@ -272,6 +272,13 @@ def test_a_config_that_only_resembles_a_recipe_keeps_its_batch(tmp_path):
     assert shape(find(write(tmp_path, text))) == (1, 64, 1)
 
 
+@pytest.mark.parametrize(('base', 'expected'), [(256, (8, 32, 1)), (64, (16, 4, 1))])
+def test_another_base_and_batch_size_describe_the_users_own_devices(tmp_path, base, expected):
+    flat = flatten(RTMDET, tmp_path / 'flat.py', **{'train_dataloader.batch_size': 4})
+    text = f'_base_ = {str(upstream(RTMDET))!r}\ntrain_dataloader = dict(batch_size=4)'
+    assert shape(find(flat, base=base)) == shape(find(write(tmp_path, text), base=base)) == expected
+
+
 def test_the_index_is_small_and_has_all_six_toolboxes():
     assert (Path(mmadapt.__file__).parent / '_core' / FILE_NAME).stat().st_size < 500_000
     toolboxes = {name.partition('::')[0] for name in load_index().recipes}

@@ -1,5 +1,6 @@
 """The growth is real. The limit is simulated, so that the machine's own memory is never short."""
 
+import mmap
 import os
 from pathlib import Path
 
@@ -14,7 +15,9 @@ LEAKED = []
 
 
 def leak(*_):
-    LEAKED.append(b'x' * MIB)
+    """Past malloc, which could serve it from memory that earlier tests have freed."""
+    LEAKED.append(mmap.mmap(-1, MIB, mmap.MAP_PRIVATE))
+    LEAKED[-1].write(b'x' * MIB)
 
 
 def used_bytes():

@@ -188,7 +188,9 @@ def test_the_rules_of_a_run_are_those_that_it_began_with(tmp_path):
 def test_the_work_directory_keeps_the_users_own_config(tmp_path):
     recipe(work_dir=str(tmp_path / 'run')).dump(tmp_path / 'mine.py')
     Runner.from_cfg(Config.fromfile(tmp_path / 'mine.py')).train()
-    assert (tmp_path / 'run/mine.py').read_text() == (tmp_path / 'mine.py').read_text()
+    lines = (tmp_path / 'run/mine.py').read_text().splitlines(keepends=True)
+    copy = ''.join(line for line in lines if not line.startswith('mmadapt_origin = '))
+    assert copy == (tmp_path / 'mine.py').read_text()
 
 
 WITHOUT_MMADAPT = """
