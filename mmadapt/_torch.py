@@ -116,6 +116,10 @@ def runs_step_hooks(optimizer: Any) -> bool:
     return hasattr(optimizer, '_optimizer_step_pre_hooks')
 
 
+# Before 2.2, the first use of torch.compile takes the hooks off every optimizer's step.
+KEEPS_STEP_HOOKS = torch.__version__ >= '2.2'
+
+
 def process_groups() -> list[Any]:
     return list(dist.distributed_c10d._world.pg_map)
 

@@ -144,6 +144,7 @@ def test_a_step_that_updates_by_itself_is_not_split(tmp_path, through_wrapper):
             (optim_wrapper if through_wrapper else optim_wrapper.optimizer).step()
             return losses
 
+    torch.compile(torch.sin, backend='eager')(torch.ones(1))  # torch 2.1 then drops its step hooks.
     model = OwnUpdate(above(4))
     with pytest.raises(OOMRecoveryError, match=r'train_step cannot be split.*Saved'):
         train(tmp_path, model)

@@ -141,8 +141,11 @@ class TrainStep(Step):
                 stage = Stage.UPDATING
                 if _torch.runs_step_hooks(wrapper.optimizer):
                     stage = Stage.FINISHING
+                    optimizer = wrapper.optimizer
                     stack.enter_context(
-                        wrapper.optimizer.register_step_pre_hook(lambda *_: reached(Stage.UPDATING))
+                        optimizer.register_step_pre_hook(lambda *_: reached(Stage.UPDATING))
+                        if _torch.KEEPS_STEP_HOOKS
+                        else Patch(optimizer, 'step', watched(optimizer.step, Stage.UPDATING))
                     )
                 stack.enter_context(Patch(wrapper, 'step', watched(wrapper.step, stage)))
             yield
