@@ -37,7 +37,7 @@ from mmadapt._core.rulebook import (
 from mmadapt._core.rules import Field, Kind, Row
 from mmadapt._core.scaling import Phase, Scaler
 
-_NO_END = 10**9  # mmengine's INF
+NO_END = 10**9  # mmengine's INF
 # Finds the class that a spec builds. The first argument is a role of Lineage, or 'constructor'.
 FindClass = Callable[[str, Mapping[str, Any]], ClassFacts | None]
 
@@ -139,7 +139,7 @@ def rescale(
         Phase(spec.get('begin', 0), end, _scheduler_row(lineage('scheduler', spec)).shortest)
         for _, spec in scheduler_specs(config)
         if not spec.get('by_epoch', True)
-        and spec.get('begin', 0) < (end := spec.get('end', (run_length or [0])[0])) < _NO_END
+        and spec.get('begin', 0) < (end := spec.get('end', (run_length or [0])[0])) < NO_END
     ]
     growth = 1.0 if keeps_clock else batch_size / configured_batch_size(config)
     own = (spec for _, spec in hook_specs(config) if HOOK_NAME in lineage('hook', spec))
@@ -300,7 +300,7 @@ def _rescale_scheduler(result: Rescaled, path: Path, facts: ClassFacts) -> None:
     _apply_row(result, path, Row(fields), kinds)
     if by_iteration:
         for key in ('begin', 'end'):
-            if spec.get(key, _NO_END) < _NO_END:
+            if spec.get(key, NO_END) < NO_END:
                 result.set((*path, key), scaler.count(spec[key]))
         exact_step = (old_step or 0) / scaler.scale
         if exact_step > 1 and abs(spec['step_size'] / exact_step - 1) > 0.05:

@@ -15,13 +15,12 @@ from mmadapt._core.recipe import (
     scheduler_specs,
     type_name,
 )
-from mmadapt._core.rescale import FindClass
+from mmadapt._core.rescale import NO_END, FindClass
 from mmadapt._core.rulebook import ClassFacts, RuleBook
 from mmadapt._core.rules import IN_EPOCHS, Field, Kind, Row
 
 EPOCHS, ITERATIONS = 'epochs', 'iterations'
 _TIMELESS = (Kind.LR, Kind.PER_BATCH, Kind.LOADER_BATCH, Kind.UNCHANGED)
-_NO_END = 10**9  # mmengine's INF
 # A decay may be planned this much longer than its run, as some published ones are.
 _SLACK = 1.25
 # After three times its horizon, an average has 5% of the initial weights left.
@@ -80,7 +79,7 @@ def timed_parts(config: Mapping[str, Any], book: RuleBook, find_class: FindClass
             row = book.row(role, facts)
         fields, defaults = dict(row.fields), {}
         if role == 'scheduler':
-            ends = [key for key in ('begin', 'end') if spec.get(key, _NO_END) < _NO_END]
+            ends = [key for key in ('begin', 'end') if spec.get(key, NO_END) < NO_END]
             fields = {**dict.fromkeys(ends, Field(Kind.COUNT)), **fields}
         elif role == 'hook':
             defaults = dict(rules.EMA_DEFAULTS.get(type_name({'type': spec.get('ema_type')}), {}))
@@ -138,7 +137,7 @@ def out_of_reach(parts: list[Part], run: Length) -> list[str]:
                 owner = '' if part.names[0] in part.path else f' of {part.names[0]}'
                 found.append(f'{setting}{value}{owner} {problem.format(unit=unit)}')
     decays = [part for part in parts if part.role == 'scheduler' and not part.is_warmup]
-    shares = [p.values.get('end', _NO_END) / (run.of(p.unit('end')) or 1) for p in _ended(decays)]
+    shares = [p.values.get('end', NO_END) / (run.of(p.unit('end')) or 1) for p in _ended(decays)]
     if decays and len(shares) == len(decays) and max(shares) * _SLACK < 1:
         found.append(f'param_scheduler ends after {max(shares):.0%} of the run')
     return found

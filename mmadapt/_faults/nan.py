@@ -19,7 +19,8 @@ from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._faults.errors import FaultError
 from mmadapt._faults.meetings import Meetings
-from mmadapt._faults.report import place, warn
+from mmadapt._faults.report import place
+from mmadapt._recovery.report import warn
 from mmadapt._resume.newest import folders_of, newest_checkpoint, resumed_from
 from mmadapt._resume.record import Record
 from mmadapt._resume.stop_points import is_sharded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from mmengine.dist import get_rank, get_world_size
@@ -28,8 +27,3 @@ def describe_batch(dataset: Any, keys: list[Any]) -> str:
     names = [describe_sample(dataset, sample_index(key)) for key in keys[:_MOST_SAMPLES]]
     more = f' and {len(keys) - len(names)} more' if len(keys) > len(names) else ''
     return f'The batch holds {", ".join(names)}{more}.'
-
-
-def warn(runner: Runner, text: str) -> None:
-    # On the other ranks, mmengine's logger drops everything below ERROR.
-    runner.logger.log(logging.ERROR if get_rank() else logging.WARNING, text)

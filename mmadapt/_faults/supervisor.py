@@ -23,9 +23,9 @@ from mmadapt._faults.loading.loaders import Loaders
 from mmadapt._faults.meetings import Meetings
 from mmadapt._faults.nan import NanGuard
 from mmadapt._faults.options import Options
-from mmadapt._faults.report import describe_batch, warn
+from mmadapt._faults.report import describe_batch
 from mmadapt._faults.signals import StopSignals
-from mmadapt._recovery.report import describe_samples
+from mmadapt._recovery.report import describe_samples, warn
 from mmadapt._resume.hook import ResumeHook
 
 CHECKPOINT_NAME = 'interrupted.pth'

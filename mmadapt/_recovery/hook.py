@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -119,7 +118,7 @@ class OOMRecoveryHook(Resumable):
         if self._split_steps:
             steps = (f'{n} in {_LOOP_NAMES[loop]}' for loop, n in self._split_steps.items())
             text += f' Steps run as micro-batches: {", ".join(steps)}.'
-        _log(runner, f'{text} {self._exactness()}')
+        report.warn(runner, f'{text} {self._exactness()}')
 
     def _exactness(self) -> str:
         return report.describe_exactness(self._split_steps['train'], self._changed_kernels)
@@ -161,7 +160,9 @@ class OOMRecoveryHook(Resumable):
             raise _GaveUpError(f'in {step.name}, {error}', step, error.retries) from None
         if backoff.plan is not None and backoff.plan.splits and not was_split:
             size = backoff.plan.piece_size
-            _log(runner, f'Memory is short in {step.name}: going on with {size} samples at a time.')
+            report.warn(
+                runner, f'Memory is short in {step.name}: going on with {size} samples at a time.'
+            )
         return result
 
     def _run(self, step: Step, backoff: Backoff, remedy: str) -> Any:
@@ -238,7 +239,7 @@ class OOMRecoveryHook(Resumable):
             text += f' {self._exactness()}'
             if plan is not None and plan.splits and not was_split:
                 text += f' {report.describe_differences(runner.model)}'
-        _log(runner, text)
+        report.warn(runner, text)
 
     def _stop_on_failure(
         self,
@@ -320,8 +321,3 @@ def _place(runner: Runner, loop: str, batch_idx: int) -> str:
     else:
         place = f'iteration {runner.iter + 1}'
     return f'{place} on rank {get_rank()}' if get_world_size() > 1 else place
-
-
-def _log(runner: Runner, text: str) -> None:
-    # On the other ranks, mmengine's logger drops everything below ERROR.
-    runner.logger.log(logging.ERROR if get_rank() else logging.WARNING, text)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
+from mmengine.dist import get_rank
+from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
 from mmadapt import _torch
@@ -13,6 +16,11 @@ from mmadapt._resume.mid_epoch import replay_batch_indices
 from mmadapt._step.micro_batches import sample_lists
 
 _MOST_FILES = 4
+
+
+def warn(runner: Runner, text: str) -> None:
+    # On the other ranks, mmengine's logger drops everything below ERROR.
+    runner.logger.log(logging.ERROR if get_rank() else logging.WARNING, text)
 
 
 def describe_samples(batch: Any, position: int | None, loader: Any, batch_idx: int) -> str:

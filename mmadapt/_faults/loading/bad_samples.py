@@ -17,7 +17,8 @@ from mmadapt._engine.keyed_loader import SampleKey
 from mmadapt._faults.errors import Stop
 from mmadapt._faults.loading import torch_workers
 from mmadapt._faults.loading.reader import Indices, Patience, WorkerLost, reindexed, start_again
-from mmadapt._faults.report import sample_index, warn
+from mmadapt._faults.report import sample_index
+from mmadapt._recovery.report import warn
 from mmadapt._state.rng import preserve_rng
 
 LIST_NAME = 'bad_samples.jsonl'

@@ -19,7 +19,7 @@ from mmadapt._faults.loading.reader import Patience
 from mmadapt._faults.loading.shared_memory import fit_queue
 from mmadapt._faults.loading.watchdog import Watchdog
 from mmadapt._faults.options import Options
-from mmadapt._faults.report import warn
+from mmadapt._recovery.report import warn
 from mmadapt._resume.mid_epoch import replay_batch_indices
 
 
