@@ -1,0 +1,153 @@
+"""Writing a run's progress into its checkpoints, and saving it between any two steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from mmengine.dist import get_rank, get_world_size
+from mmengine.runner import Runner
+
+from mmadapt._engine.accumulation import iteration_counts
+from mmadapt._engine.patch import Patch
+from mmadapt._engine.view import RunnerView
+from mmadapt._memory.limit import release_cached_memory
+from mmadapt._resume import mid_epoch, other_hooks
+from mmadapt._resume.draws import Draws
+from mmadapt._resume.ranks import gather_ranks
+from mmadapt._resume.record import Record
+from mmadapt._resume.stop_points import StopPoints, is_sharded
+from mmadapt._resume.writing import CheckpointWriter
+
+if TYPE_CHECKING:
+    from mmadapt._resume.hook import Resumable
+
+
+class Saver:
+    """Follows one call of ``Runner.train``.
+
+    Attributes:
+        run: What stays the same throughout the run.
+        epoch_start: The iterations before the epoch that is under way, if one is.
+        validated_iter: Where the latest validation began.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        run: Record,
+        writer: CheckpointWriter,
+        hooks: Callable[[], list[Resumable]],
+    ) -> None:
+        self.run = run
+        self.epoch_start: int | None = None
+        self.validated_iter: int | None = None
+        is_followed = any(hook.saves_at_any_step for hook in hooks())
+        self.stop_points = StopPoints(runner) if is_followed else None
+        self._runner, self._writer, self._hooks = runner, writer, hooks
+        self._saved_fields: dict[str, Any] = {}
+
+    def close(self) -> None:
+        if self.stop_points:
+            self.stop_points.close()
+
+    def note_epoch(self) -> None:
+        if self.stop_points:
+            self.stop_points.note_epoch()
+
+    def note_step(self) -> None:
+        if self.stop_points:
+            self.stop_points.note_step(self.epoch_start)
+
+    def note_draws(self) -> None:
+        if self.stop_points:
+            self.stop_points.note_draws()
+
+    def write_record(self, checkpoint: dict) -> None:
+        runner = self._runner
+        run, meta = RunnerView(runner), checkpoint['meta']
+        record = replace(
+            self.run,
+            validated=self.validated_iter == meta['iter'],
+            last_sampler_seed=mid_epoch.sampler_seed(run.loader()),
+            hooks=other_hooks.hook_states(runner),
+            has_stopped_early=bool(runner.train_loop.stop_training),
+        )
+        by_epoch = not run.counts_iterations
+        if by_epoch and self.epoch_start is not None and meta['epoch'] == runner.epoch:
+            record.epoch_start, record.validated = self.epoch_start, True
+            record.batches_done = meta['iter'] - self.epoch_start
+        if get_world_size() == 1:  # Several ranks have their own of both.
+            record.generators = Draws(runner).to_plain()
+            if run.accumulation > 1:
+                record.gradients = mid_epoch.gradients_of(run.bare_model)
+        record = replace(record, **self._saved_fields)
+        if 'optimizer' not in checkpoint:
+            record.gradients = {}
+            record.ranks = [{**each, 'gradients': {}} for each in record.ranks]
+        for hook in self._hooks():
+            hook.check_record(runner, record)
+        with_parts(runner, record, self._hooks()).write_into(checkpoint)
+        if runner._randomness_cfg.get('diff_rank_seed'):
+            meta['seed'] -= get_rank()  # mmengine takes it for that of rank 0.
+
+    def save_now(self, filename: str, loop: str, *, together: bool) -> str:
+        """See ``ResumeHook.save_now``."""
+        runner = self._runner
+        assert self.stop_points is not None
+        if is_sharded(runner):
+            return 'No checkpoint was saved, because one rank does not hold all of the state.'
+        run, points = RunnerView(runner), self.stop_points
+        try:
+            if (run.is_wrapped and not together) or not mid_epoch.is_inside_window(runner):
+                runner.model.zero_grad()  # DDP's may hold a part of a failed batch.
+            release_cached_memory(run.device)
+            points.leave_validation()
+            # An iteration-based loop validates after the step, if that is due.
+            is_pending = run.counts_iterations and self.validated_iter != runner.iter
+            point = (None if together else points.rewound()) or points.present(
+                self.epoch_start if loop == 'train' else None,
+                validated=loop == 'train' and not is_pending,
+            )
+            ranks = gather_ranks(runner, points.draws, runner.iter) if together else {}
+            if together and get_rank():
+                return ''
+            fields = {**point.progress, **ranks}
+            with Patch(self, '_saved_fields', fields), point.position.applied(runner):
+                path = self._writer.save_from_this_rank(filename)
+        except Exception as error:  # Why the run stops is the news, so this must not replace it.
+            return f'Saving a checkpoint failed too ({type(error).__name__}: {error}).'
+        return f'Saved {path}; continue from it with --resume.'
+
+    def with_ranks(self) -> Patch:
+        """For the checkpoints of a CheckpointHook, while every rank is there."""
+        runner, fields = self._runner, {}
+        if get_world_size() > 1:
+            # The loop counts an iteration after its hooks, and the optimizer's wrapper before.
+            steps = max(iteration_counts(runner.optim_wrapper))
+            fields = gather_ranks(runner, Draws(runner), steps)
+        return Patch(self, '_saved_fields', fields)
+
+
+def describe_run(runner: Runner, command_line: dict[str, str] | None) -> Record:
+    """What stays the same throughout a run."""
+    run = RunnerView(runner)
+    loader = run.loader()
+    size = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
+    ranks = get_world_size()
+    return Record(
+        world_size=ranks,
+        global_batch_size=size * ranks * run.accumulation if isinstance(size, int) else None,
+        accumulation=run.accumulation,
+        epoch_length=None if run.counts_iterations else len(loader),
+        sampler_seed=mid_epoch.sampler_seed(loader),
+        command_line=command_line or {},
+    )
+
+
+def with_parts(runner: Runner, record: Record, hooks: Iterable[Resumable]) -> Record:
+    record = replace(record, parts={})
+    for hook in hooks:
+        hook.add_to_record(runner, record)
+    return record
