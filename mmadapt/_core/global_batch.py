@@ -53,11 +53,9 @@ def choose_target(batch: RecipeBatch, samples: int | None, world_size: int) -> T
     def is_small_enough(total: int) -> bool:
         return math.ceil((samples or 0) / total) >= _FEWEST_IN_AN_EPOCH * batch.accumulation
 
-    # With no clue, the batch is the user's own choice.
-    may_shrink = batch.source and samples
-    return (may_shrink and _shrunk(batch, samples, world_size, is_small_enough)) or _kept(
-        batch, world_size
-    )
+    if not batch.source or not samples:  # With no source, the batch is the user's own choice.
+        return _kept(batch, world_size)
+    return _shrunk(batch, samples, world_size, is_small_enough) or _kept(batch, world_size)
 
 
 def fine_tuning_target(

@@ -257,30 +257,36 @@ def _after(
         own=sorted({*origin.own, *changed}),
         named=_name_in(layer) or origin.named,
     )
-    lrs, old_lrs = read.lrs_of(now), read.lrs_of(before)
-    sets_lr = (
-        sorted(map(str, lrs.values())) != sorted(map(str, old_lrs.values()))
-        or any(name in layer.assigned for name in lrs)
-        or read.multiplies_every_lr([name for name in changed if now[name] != 1], parameters)
-    )
+    sets_lr = _sets_lr(layer, now, before, changed, parameters)
     if sets_lr:
         old = origin.claim
         note = f'{old.source} says {old.total}, but {layer.name} sets the LR' if old.total else ''
         after = replace(after, claim=Claim(), rivals=(), note=note, own_lr=True)
 
-    named, is_doubtful = _named(layer), False
-    if named and not _is_evidence(layer, origin, sets_lr):
-        named = None
-    elif named and named.batch_size != read.batch_size_of(now) and after.own_batch:
+    named = _named(layer) if _is_evidence(layer, origin, sets_lr) else None
+    # A copy may have kept its original's name although its LR has changed.
+    is_doubtful = after.named == origin.named and not is_root
+    if named and named.batch_size != read.batch_size_of(now) and after.own_batch:
         # In a file that has it all, the LR may or may not have been edited with the batch.
-        named, is_doubtful = (named, True) if is_root and not before else (None, False)
-    elif named:
-        is_doubtful = after.named == origin.named and not is_root
+        is_doubtful = True
+        if before or not is_root:
+            named = None
     declared = _declared(layer) if BASE in changed else None
     if named and is_doubtful and (not declared or (declared.total == named.total and is_root)):
         return replace(after, claim=Claim(), rivals=[named])
     claim, note = _either(None if is_doubtful else named, declared, layer)
     return replace(after, claim=claim, rivals=(), note=note) if claim else after
+
+
+def _sets_lr(
+    layer: Layer, now: Settings, before: Settings, changed: Sequence[str], parameters: Sequence[str]
+) -> bool:
+    lrs, old_lrs = read.lrs_of(now), read.lrs_of(before)
+    return (
+        sorted(map(str, lrs.values())) != sorted(map(str, old_lrs.values()))
+        or any(name in layer.assigned for name in lrs)
+        or read.multiplies_every_lr([name for name in changed if now[name] != 1], parameters)
+    )
 
 
 def _is_evidence(layer: Layer, origin: Origin, sets_lr: bool) -> bool:

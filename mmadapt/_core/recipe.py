@@ -25,6 +25,11 @@ def type_name(spec: Mapping[str, Any]) -> str:
     return getattr(kind, '__name__', str(kind)).rsplit('.', 1)[-1]
 
 
+def dotted(path: Path) -> str:
+    """The path as ``--cfg-options`` spells it."""
+    return '.'.join(map(str, path))
+
+
 def name_only(role: str, spec: Mapping[str, Any]) -> Sequence[str]:
     return [type_name(spec)]
 

@@ -15,6 +15,7 @@ from mmadapt._core.recipe import (
     configured_batch_size,
     copy_tree,
     counts_iterations,
+    dotted,
     hook_specs,
     loader_batch_size,
     loader_batch_sizes,
@@ -50,8 +51,7 @@ class Change:
 
     @property
     def setting(self) -> str:
-        """The path as ``--cfg-options`` spells it."""
-        return '.'.join(map(str, self.path))
+        return dotted(self.path)
 
 
 @dataclass(frozen=True)

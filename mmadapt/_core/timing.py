@@ -10,6 +10,7 @@ from mmadapt._core import rules
 from mmadapt._core.recipe import (
     Path,
     counts_iterations,
+    dotted,
     hook_specs,
     nested_dicts,
     scheduler_specs,
@@ -131,7 +132,7 @@ def out_of_reach(parts: list[Part], run: Length) -> list[str]:
             else:
                 problem = _shortfall(part, name, length)
             if problem:
-                setting = '.'.join(map(str, (*part.path, name)))
+                setting = dotted((*part.path, name))
                 is_table = part.row.fields[name].kind is Kind.BY_EPOCH
                 value = '' if is_table else f'={part.values[name]}'
                 owner = '' if part.names[0] in part.path else f' of {part.names[0]}'

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
 from mmadapt._batch.adapt.class_facts import facts_of_spec
 from mmadapt._batch.decision import Decision
-from mmadapt._batch.plan.target import origin_of
+from mmadapt._batch.plan.target import agreed_origin
 from mmadapt._core.fit_length import fit_length
 from mmadapt._core.global_batch import FEWEST_UPDATES
-from mmadapt._core.recipe import counts_iterations
+from mmadapt._core.recipe import counts_iterations, dotted
 from mmadapt._core.rescale import Rescaled
 from mmadapt._core.rulebook import RuleBook, describe_gaps
 from mmadapt._core.settings import lrs_of, settings_of, walk_settings
@@ -29,7 +28,7 @@ def fit_to_run(runner: Runner, recipe: Rescaled) -> None:
         spec = buildable_recipe(runner.cfg, recipe.changes)['train_dataloader']
         epoch = len(rebuild_loader(runner, spec, runner.train_dataloader))
         length = Length(runner.max_epochs, runner.max_epochs * epoch)
-    origin = all_gather_object(origin_of(runner, required=True))[0]
+    origin = agreed_origin(runner, required=True)
     fit_length(recipe, [*timed_parts(recipe.config, recipe.book, facts_of_spec)], origin, length)
     if (
         recipe.fitted
@@ -57,7 +56,7 @@ def log_fitted(run: RunnerView, decision: Decision, recipe: Rescaled, lr_scaling
     lrs = lrs_of(settings_of(recipe.config))
     why = f'{lr_scaling} scaling to this batch' if decision.lr_factor != 1 else 'as it is written'
     rows += [
-        (_dotted(path), _show(before.get(path, lr)), _show(lr), why)
+        (dotted(path), _show(before.get(path, lr)), _show(lr), why)
         for path, name, lr in walk_settings(recipe.config)
         if name in lrs
     ]
@@ -69,10 +68,6 @@ def log_fitted(run: RunnerView, decision: Decision, recipe: Rescaled, lr_scaling
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ('  '.join(map(str.ljust, row, widths)).rstrip() for row in rows)
     run.logger.info('\n  '.join(["mode='finetune' fits the recipe to this run:", *lines]))
-
-
-def _dotted(path: tuple[Any, ...]) -> str:
-    return '.'.join(map(str, path))
 
 
 def _show(value: Any, unit: str = '') -> str:

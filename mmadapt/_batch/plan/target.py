@@ -34,9 +34,14 @@ def origin_of(runner: Runner, *, required: bool) -> Origin:
     return find_origin(layers, load_index(), [name for name, p in named if p.requires_grad])
 
 
+def agreed_origin(runner: Runner, *, required: bool) -> Origin:
+    """The first rank's, since another machine may keep the config's files elsewhere."""
+    return all_gather_object(origin_of(runner, required=required))[0]
+
+
 def recipe_batch_of(run: RunnerView, base_batch_size: int | str | None) -> RecipeBatch:
     """What the run's recipe was tuned for, alike on every rank."""
-    origin = all_gather_object(origin_of(run.runner, required=False))[0]
+    origin = agreed_origin(run.runner, required=False)
     return find_recipe_batch(origin, get_world_size(), base_batch_size)
 
 
@@ -46,7 +51,7 @@ def new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
     if run.is_scripted:  # Nothing can be rescaled, so the batch is kept whatever it is.
         batch = find_script_batch(run.recipe, world, base)
     else:
-        origin = all_gather_object(origin_of(run.runner, required=base is None))[0]
+        origin = agreed_origin(run.runner, required=base is None)
         batch = find_recipe_batch(origin, world, base)
         if base is None:
             _warn_of_a_stale_base(run, origin)
