@@ -44,6 +44,44 @@ def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[None]:
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    set_counter: Any = torch._C._autograd._unsafe_set_version_counter
+    try:
+        set_counter((tensor,), (version,))
+    except TypeError:  # older torch takes one tensor
+        set_counter(tensor, version)
+
+
+def drain_autograd() -> None:
+    """Drop the tasks that a failed backward pass leaves queued, with the graph that they hold."""
+    if not torch.is_inference_mode_enabled():
+        with torch.enable_grad():
+            torch.zeros((), requires_grad=True).neg().backward()
+
+
+def uncompiled(function: Any) -> Any:
+    """What ``torch.compile`` was given, if it made this function."""
+    while inner := getattr(function, '_torchdynamo_orig_callable', None):
+        function = inner
+    return function
+
+
+def function_modes() -> list[Any]:
+    """This thread's ``TorchFunctionMode``s, such as the one behind ``set_default_device``."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def under_function_modes(modes: list[Any]) -> Iterator[None]:
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch.overrides._pop_mode()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -122,6 +160,41 @@ KEEPS_STEP_HOOKS = torch.__version__ >= '2.2'
 
 def process_groups() -> list[Any]:
     return list(dist.distributed_c10d._world.pg_map)
+
+
+@contextmanager
+def group_registered(group: Any, backend: str) -> Iterator[None]:
+    """Have torch's functions accept a group that ``init_process_group`` has not made."""
+    world = dist.distributed_c10d._world
+    entries: list[tuple[dict, Any]] = [
+        (world.pg_map, (backend, None)),
+        (world.pg_names, 'mmadapt'),
+        (world.pg_backend_config, backend),
+        (world.pg_group_ranks, {rank: rank for rank in range(group.size())}),
+    ]
+    for table, value in entries:
+        table[group] = value
+    try:
+        yield
+    finally:
+        for table, _ in entries:
+            del table[group]
+        getattr(world, 'pg_default_device', {}).pop(group, None)
+
+
+@contextmanager
+def as_default_group(group: Any) -> Iterator[None]:
+    world = dist.distributed_c10d._world
+    previous, world.default_pg = world.default_pg, group
+    try:
+        yield
+    finally:
+        world.default_pg = previous
+
+
+def default_group_property() -> tuple[type, str]:
+    """Where every function of ``torch.distributed`` looks for the default group."""
+    return type(dist.distributed_c10d._world), 'default_pg'
 
 
 def collectives_started(group: Any) -> int:

@@ -6,9 +6,9 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -71,16 +71,19 @@ class HostGuard:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self._statm: int | None = None
+        # True in the thread that enforces it, and in those that work for that thread's step.
+        self._is_in_step = ContextVar('in step', default=False)
 
     @contextmanager
     def enforce(self) -> Iterator[None]:
-        self._thread = threading.get_ident()
         self._user_rlimit = resource.getrlimit(resource.RLIMIT_DATA)
         self._slack_bytes = _SLACK_BYTES + _SLACK_BYTES_PER_THREAD * torch.get_num_threads()
         with ExitStack() as stack:
             self._statm = os.open('/proc/self/statm', os.O_RDONLY)
             _active_host_guards.append(self)
             stack.callback(self.lift)
+            stack.callback(self._is_in_step.set, self._is_in_step.get())
+            self._is_in_step.set(True)
             stack.enter_context(_torch.after_every_forward(id(self), self._after_module))
             self.check()
             yield
@@ -93,7 +96,7 @@ class HostGuard:
             _active_host_guards.remove(self)
 
     def _after_module(self, module: Any, inputs: Any, output: Any) -> None:
-        if _torch.is_compiling() or threading.get_ident() != self._thread:
+        if _torch.is_compiling() or not self._is_in_step.get():
             return
         self.check()
         if isinstance(output, torch.Tensor) and output.grad_fn is not None:

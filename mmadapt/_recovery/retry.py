@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from mmengine.logging import print_log
 
+from mmadapt import _torch
 from mmadapt._core.plan import WHOLE, Remedy, StepPlan
 from mmadapt._memory.limit import release_cached_memory
 from mmadapt._memory.oom import RemedyError, is_from_backend, is_out_of_memory
 from mmadapt._recovery.backoff import Backoff
 from mmadapt._recovery.steps.base import SplitFirstError, Stage, Step
 from mmadapt._recovery.steps.train import TrainStep
-from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.errors import CannotRecoverError, StartOverError
 from mmadapt._step.remedies import stronger_remedies
 
 # Pressure from outside comes and goes, so one failure does not prove that a sample is too large.
@@ -75,6 +76,10 @@ class Retries:
                 result = step.attempt(plan, in_pieces)
             except CannotRecoverError as error:
                 verdict = str(error)
+            except StartOverError as error:
+                self._reset()
+                error.is_undone = not (step.batch_backup and step.batch_backup.lost_a_tensor())
+                raise
             except SplitFirstError:
                 self._reset()
                 step.check_retry()
@@ -170,7 +175,7 @@ class Retries:
     def _reset(self) -> None:
         """Free what the failed attempt held, and put back what it changed."""
         self.weights_intact = False
-        _drain_autograd()
+        _torch.drain_autograd()
         gc.collect()
         if self._step.stage is not Stage.UPDATING:
             try:
@@ -210,10 +215,3 @@ def _stop_using_onednn() -> None:
         logger='current',
         level=logging.WARNING,
     )
-
-
-def _drain_autograd() -> None:
-    """Drop the tasks that a failed backward pass leaves queued, with the graph that they hold."""
-    if not torch.is_inference_mode_enabled():
-        with torch.enable_grad():
-            torch.zeros((), requires_grad=True).neg().backward()

@@ -16,7 +16,8 @@ Wrapper = Callable[..., Any]
 class Layer(enum.IntEnum):
     """From the model outwards."""
 
-    RETRY = enum.auto()  # called for each piece, with the model's own method
+    LOCKSTEP = enum.auto()  # runs all pieces at once, so that a retry repeats them all
+    RETRY = enum.auto()  # called for each piece, or once for all that run in lockstep
     PIECES = enum.auto()  # called with the loader's batch
     STOP = enum.auto()  # sees a failure once the other layers have put their state back
 

@@ -6,14 +6,16 @@ Where remedies are nested, only the strongest acts, whichever of them is outside
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import Remedy
@@ -22,9 +24,12 @@ from mmadapt._memory.devices import has_own_memory
 from mmadapt._memory.oom import RemedyError
 from mmadapt._step.offload import Offloading
 from mmadapt._step.recompute import Recomputation
+from mmadapt._step.saved import load
 
 # The strength of the remedy in force in this thread, and its recomputation.
 _in_force: ContextVar[tuple[float, Recomputation | None]] = ContextVar('remedy', default=(0, None))
+_offloading: ContextVar[Offloading | None] = ContextVar('offloading', default=None)
+_may_recompute = ContextVar('may recompute', default=True)
 
 
 class _ExactRemedy:
@@ -107,10 +112,29 @@ def _device_of(model: nn.Module) -> torch.device:
 def _start_offloading(model: nn.Module, stack: ExitStack) -> Offloading:
     offloading = Offloading(_device_of(model))
     stack.enter_context(offloading.watching())
+    stack.callback(_offloading.reset, _offloading.set(offloading))
     return offloading
 
 
+@contextmanager
+def without_recomputing() -> Iterator[None]:
+    """For pieces in lockstep: a block that one of them repeated would wait for all the others."""
+    token = _may_recompute.set(False)
+    try:
+        yield
+    finally:
+        _may_recompute.reset(token)
+
+
+def remedy_of_this_thread() -> Callable[[], AbstractContextManager[Any]]:
+    """Makes the context in which another thread's saved tensors are offloaded with this one's."""
+    offloading = _offloading.get()
+    return partial(saved_tensors_hooks, offloading.keep, load) if offloading else nullcontext
+
+
 def _ladder(device: torch.device) -> list[_ExactRemedy]:
+    if not _may_recompute.get():
+        return [Offload()]
     # Across PCIe, moving an activation costs more than computing it. Into the page cache, less.
     both = [RecomputeAndOffload()] if has_own_memory(device) else []
     return [Recompute(30), Recompute(60), Recompute(100), *both, Offload()]

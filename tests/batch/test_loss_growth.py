@@ -40,8 +40,8 @@ class Floored(Net):
         return dict(loss=losses.sum() / DIVISORS[self.divisor](weights))
 
 
-def floored(**model):
-    cfg = recipe(length=48)
+def floored(length=48, **model):
+    cfg = recipe(length=length)
     cfg.model = dict(type=f'{__name__}.Floored', **model)
     return cfg
 
@@ -54,14 +54,15 @@ def test_full_scales_the_lr_of_a_mean_whose_divisor_is_at_its_floor(tmp_path, di
 
 
 @pytest.mark.ops
-def test_one_piece_for_four_devices_is_right_below_the_floor_and_above_it(tmp_path):
-    cfg = floored(divisor='reduce_mean', norm='SyncBN')
-    run = Run(with_hook(cfg, mode='exact'), tmp_path)
-    assert (run.record['plan']['piece_size'], run.record['plan']['loss_weight']) == (16, 1)
+@pytest.mark.parametrize(('mode', 'piece'), [('auto', 16), ('exact', 4)])
+def test_four_devices_are_reproduced_below_the_floor_and_above_it(tmp_path, mode, piece):
+    cfg = floored(128, divisor='reduce_mean', norm='SyncBN')
+    run = Run(with_hook(cfg, mode=mode), tmp_path)
+    assert (run.record['plan']['piece_size'], run.record['plan']['loss_weight']) == (piece, 1)
     with pytest.MonkeyPatch.context() as patch:
         # The mean of four devices' sums, each over the mean of their divisors.
         patch.setitem(DIVISORS, 'devices', lambda weights: 4 * (weights.sum() / 4).clamp(min=2))
-        assert_weights(run, emulate_devices(floored(divisor='devices'), tmp_path, 1, 16))
+        assert_weights(run, emulate_devices(floored(128, divisor='devices'), tmp_path, 1, 16))
 
 
 class RoundsByBatchSize(nn.Linear):

@@ -270,12 +270,15 @@ def test_with_no_clue_the_run_is_the_configured_one(tmp_path, mode):
     assert_same_run(run, Run(toys.epoch_recipe(), tmp_path / 'stock'))
 
 
+@pytest.mark.parametrize(('mode', 'piece'), [('auto', 16), ('exact', 4)])
 @pytest.mark.parametrize('loss', ['mean', 'sum'])
-def test_a_sync_bn_model_gets_its_global_batch_whole(tmp_path, loss):
-    run = Run(with_hook(recipe(dict(norm='SyncBN', loss=loss), 48), mode='exact'), tmp_path)
-    assert plan_of(run) == (16, [])
+def test_sync_bn_gets_the_statistics_of_the_global_batch(tmp_path, loss, mode, piece):
+    run = Run(with_hook(long_recipe(dict(norm='SyncBN', loss=loss)), mode=mode), tmp_path)
+    assert (plan_of(run), run.record['plan']['lockstep']) == ((piece, []), mode == 'exact')
+    whole = long_recipe()
+    whole.train_dataloader.batch_size = 16
     # A sum over 4 samples, divided by 4, is their mean.
-    assert_weights(run, emulate_devices(recipe(length=48), tmp_path, devices=1, size=16))
+    assert_weights(run, Run(whole, tmp_path / 'whole').runner.model.state_dict())
 
 
 @pytest.mark.parametrize('batch_sampler', [None, dict(type=f'{HERE}.Batches', drop_last=False)])
@@ -286,19 +289,13 @@ def test_a_sync_bn_models_short_last_batch_is_padded_for_its_devices(tmp_path, b
 
 
 @pytest.mark.parametrize(
-    ('model', 'difference'),
-    [
-        (dict(talks=True), 'calls all_gather for 4 devices'),
-        (dict(norm='SyncBN', history=True), 'each device would keep its own history'),
-        (dict(norm='SyncBN', loss='root'), 'the loss depends on the batch size'),
-    ],
+    'model',
+    [dict(talks=True), dict(norm='SyncBN', history=True), dict(norm='SyncBN', loss='root')],
 )
-def test_exact_stops_where_auto_says_what_differs(tmp_path, model, difference):
-    with pytest.raises(AdaptError, match=f'cannot reproduce.*{difference}'):
-        Run(with_hook(long_recipe(model), mode='exact'), tmp_path / 'exact')
+def test_auto_takes_the_lockstep_where_no_larger_piece_would_do(tmp_path, model):
     run = Run(with_hook(long_recipe(model), mode='auto'), tmp_path / 'auto')
-    assert run.trace.sizes == [16] * 8
-    assert any('WARNING' in line and difference in line for line in run.log.splitlines())
+    assert '4 pieces of 4, in lockstep' in run.log and run.record['differences'] == []
+    assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
 
 
 class OwnUpdate(Net):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mmengine.dist import all_gather
+from mmengine.dist import all_gather, get_rank
 from torch import nn
 from torch.nn import functional
 
@@ -37,7 +37,9 @@ class Late(Net):
         elif self.then == 'noise':
             output['loss'] = (losses * torch.rand(len(losses))).mean()
         elif self.then == 'gather' and is_late:
-            all_gather(labels)
+            output['loss'] = losses.sum() / sum(all_gather(labels.sum() + 1.0))
+        elif self.then == 'ask' and is_late and labels[0] == 0:
+            output['loss'] = losses.mean() * (1 + get_rank())
         elif self.then == 'reduce_mean' and is_late:
             from mmdet.utils import reduce_mean
 
@@ -81,35 +83,61 @@ def test_batch_norm_and_noise_are_no_difference_and_the_check_leaves_no_trace(tm
     assert_same_run(run, Run(cfg, tmp_path / 'stock'))
 
 
-def test_where_sync_bn_needs_the_whole_piece_exact_stops_and_auto_warns(tmp_path):
+def test_under_sync_bn_auto_goes_back_to_pieces_in_lockstep(tmp_path):
     cfg = late('hardest', norm='SyncBN')
-    with pytest.raises(AdaptError, match=r'iteration 4 on: .* last agreed at iteration 2.*Saved'):
-        Run(with_hook(cfg, mode='exact'), tmp_path / 'exact')
-    log = Run(with_hook(cfg, mode='auto'), tmp_path / 'auto').log
-    assert log.count("Unlike on the recipe's devices, at iteration 4 the loss differs") == 1
-    assert 'At iteration 3, the loss differs' in log
+    run = Run(with_hook(cfg, mode='auto'), tmp_path / 'auto')
+    assert plan_of(run) == (16, []) and 'At iteration 3, the loss differs' in run.log
+    assert run.log.count("From here on, the run takes the recipe's pieces of 4, in lockstep") == 1
+    # Up to there it was in one piece, so exact goes on from its weights.
+    start = dict(resume=True, load_from=str(run.folder / 'iter_4.pth'))
+    for mode in ('auto', 'exact'):
+        plan = run.adapted_config
+        if mode == 'exact':
+            plan.custom_hooks[1].update(piece_size=4, lockstep=True)
+        assert_weights(Run(plan, tmp_path / mode / 'on', **start), run.runner.model.state_dict())
 
 
 def test_smaller_pieces_are_checked_too(tmp_path):
     assert 'loss_sum differs between pieces of 2 and of 4' in Run(late('sum', 2), tmp_path).log
 
 
-@pytest.mark.parametrize('name', ['gather', pytest.param('reduce_mean', marks=pytest.mark.ops)])
-def test_auto_names_a_collective_that_starts_late(tmp_path, name):
-    log = Run(with_hook(late(name), mode='auto', max_batch_size=4), tmp_path).log
+LATE_CALLS = ['gather', pytest.param('reduce_mean', marks=pytest.mark.ops)]
+
+
+def meeting_from_the_start(name, tmp_path):
+    cfg = late(name, 4)
+    cfg.custom_hooks[-1]['lockstep' if name == 'gather' else 'shared_normalizers'] = True
+    return Run(cfg, tmp_path / 'planned').runner.model.state_dict()
+
+
+@pytest.mark.parametrize('mode', ['auto', 'exact'])
+@pytest.mark.parametrize('name', LATE_CALLS)
+def test_a_collective_that_starts_late_is_reproduced_at_once(tmp_path, clock, name, mode):  # noqa: F811
+    clock(lambda size: 1 + size)
+    cfg = with_hook(late(name), mode=mode)
+    run = Run(cfg, tmp_path / 'whole')
+    assert plan_of(run) == (16 if mode == 'auto' else 4, [])
+    assert 'At iteration 3' in run.log and 'Unlike' not in run.log
+    assert_weights(run, meeting_from_the_start(name, tmp_path))
+    resumed = Run(cfg, tmp_path / 'resumed', resume=True, load_from=str(run.folder / 'iter_4.pth'))
+    torch.testing.assert_close(resumed.weights(), run.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('name', LATE_CALLS)
+def test_with_no_recovery_to_undo_the_step_it_is_named_and_mended_for_the_next(tmp_path, name):
+    log = Run(late(name, 4), tmp_path).log
     assert log.count('at iteration 3 the model calls') == 1
-    assert ('averaged over the pieces' in log) is (name == 'reduce_mean')
+    assert 'From the next iteration on, the pieces meet in' in log
 
 
-@pytest.mark.ops
-def test_exact_stops_at_a_late_reduce_mean_and_reproduces_it_once_resumed(tmp_path):
-    cfg = with_hook(late('reduce_mean'), mode='exact')
-    with pytest.raises(AdaptError, match='from iteration 3 on: the model calls reduce_mean'):
+def test_exact_stops_where_a_later_piece_is_the_first_to_ask_and_resumes_in_lockstep(tmp_path):
+    cfg = with_hook(late('ask'), mode='exact')
+    with pytest.raises(AdaptError, match=r'calls get_rank.*its pieces meet in lockstep. Saved'):
         Run(cfg, tmp_path / 'exact')
-    resumed, planned = Run(cfg, tmp_path / 'exact', resume=True), late('reduce_mean', 4)
-    planned.custom_hooks[-1]['shared_normalizers'] = True
-    assert resumed.trace.sizes == [16] * 6
-    assert_weights(resumed, Run(planned, tmp_path / 'planned').runner.model.state_dict())
+    planned = late('ask', 4)
+    planned.custom_hooks[-1]['lockstep'] = True
+    expected = Run(planned, tmp_path / 'planned').runner.model.state_dict()
+    assert_weights(Run(cfg, tmp_path / 'exact', resume=True), expected)
 
 
 def test_before_batch_norm_gets_fewer_samples_each_size_gets_every_remedy():

@@ -21,7 +21,7 @@ SIGNATURES = {
     'OOMRecoveryHook': "(*, memory_limit=None, remedy='auto')",
     'StepPlanHook': (
         '(*, global_batch_size, piece_size, recipe_batch_size=None, remedies=(), loss_weight=1.0, '
-        'loss_counts_ranks=False, shared_normalizers=False, per_device_state=True)'
+        'loss_counts_ranks=False, shared_normalizers=False, per_device_state=True, lockstep=False)'
     ),
     'FrameCacheHook': "(*, cache_dir, max_size, format='raw', quality=None, match_decord=False)",
     'WarmupExponentialLR': (

@@ -5,9 +5,8 @@ Usage: python -m tests.integration.four_ranks FOLDER DIGITS
 """
 
 import importlib
-import multiprocessing
-import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +14,7 @@ from mmengine import Config
 
 import mmadapt.compat  # noqa: F401
 from tests.batch.toys import Run, with_hook
+from tests.forked_ranks import fork_ranks
 from tests.integration import recipes
 
 RANDOM = ('RandomFlip', 'Flip', 'RandomCrop', 'Expand', 'MinIoURandomCrop', 'PhotoMetricDistortion')
@@ -104,11 +104,6 @@ RECIPES = dict(resnet=resnet, retinanet=retinanet, yolov3=yolov3, fcos=fcos, tsn
 
 
 def train(folder, configs, rank, world_size):
-    torch.set_num_threads(1)
-    if world_size > 1:
-        os.environ['LOCAL_RANK'] = str(rank)
-        store = torch.distributed.FileStore(str(folder / f'store{world_size}'), world_size)
-        torch.distributed.init_process_group('gloo', store=store, rank=rank, world_size=world_size)
     results = {}
     for name, cfg in configs.items():
         if world_size < 4:
@@ -131,18 +126,8 @@ def main(folder, digits):
     for name, cfg in configs.items():
         cfg.default_hooks.checkpoint = None
         configs[name] = Config(cfg.to_dict(), format_python_code=False)
-    context = multiprocessing.get_context('fork')
     for world_size in (4, 2, 1):
-        ranks = [
-            context.Process(target=train, args=(folder, configs, rank, world_size))
-            for rank in range(world_size)
-        ]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        if any(rank.exitcode for rank in ranks):
-            sys.exit(1)
+        fork_ranks(partial(train, folder, configs), world_size, folder)
 
 
 if __name__ == '__main__':

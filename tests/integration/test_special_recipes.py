@@ -7,7 +7,6 @@ from mmengine.registry import MODELS
 
 from mmadapt._batch.adapt.built_objects import per_batch_settings
 from mmadapt._batch.probe.largest_scale import pin_batch_augments
-from mmadapt._core.errors import AdaptError
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import four_ranks, recipes
@@ -229,7 +228,7 @@ def test_rtmdets_loss_is_a_mean_though_its_divisor_starts_at_the_floor(tmp_path,
     assert 'The loss' not in full.log
     exact = Run(with_hook(rtmdet(digits), mode='exact', base_batch_size=16), tmp_path / 'exact')
     plan = exact.record['plan']
-    assert (plan['loss_weight'], plan['shared_normalizers']) == (1, 'per_device')
+    assert (plan['loss_weight'], plan['piece_size'], plan['lockstep']) == (1, 4, True)
 
 
 def test_the_probe_pins_pp_yoloes_resize_of_a_list_to_its_largest_size():
@@ -239,10 +238,3 @@ def test_the_probe_pins_pp_yoloes_resize_of_a_list_to_its_largest_size():
     for _ in range(4):
         images, _ = resize([torch.zeros(3, 64, 48)] * 2, dict(bboxes_labels=torch.zeros(1, 6)))
         assert images.shape == (2, 3, 160, 160)
-
-
-def test_exact_stops_before_training_for_ohem_under_sync_bn(tmp_path, digits):
-    cfg = recipes.segformer(digits)
-    cfg.model.decode_head.sampler = dict(type='OHEMPixelSampler', thresh=0.7, min_kept=60)
-    with pytest.raises(AdaptError, match=r'OHEMPixelSampler\.min_kept counts in 8 samples'):
-        Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path)

@@ -5,14 +5,19 @@ from collections import deque
 
 import numpy as np
 import torch
+import torch.distributed.nn
+from mmengine import dist
 from mmengine.dist import all_gather, get_world_size
 from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
 from mmengine.model import BaseModel
 from torch import nn
+from torch.distributed import is_initialized
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 8
+GATHERS_INTO = torch.__version__ >= '2.2'  # Before that, gloo cannot.
 
 
 def iteration():
@@ -198,14 +203,160 @@ class ReadsWorldSizeWhenBuilt(nn.Module):
         return hidden - torch.cat(all_gather(hidden.detach())).mean() if self.ranks > 1 else hidden
 
 
+class RanksBatchNorm(nn.BatchNorm1d):
+    """SyncBatchNorm by its definition, for the real ranks, on which torch's needs accelerators."""
+
+    def forward(self, hidden):
+        everything = torch.cat(torch.distributed.nn.all_gather(hidden))
+        return super().forward(everything).chunk(get_world_size())[dist.get_rank()]
+
+
+class Synced(nn.Module):
+    by_definition = False
+
+    def __init__(self):
+        super().__init__()
+        self.norm = (RanksBatchNorm if self.by_definition else nn.SyncBatchNorm)(WIDTH)
+
+    def forward(self, hidden):
+        return self.norm(hidden)
+
+
+class SyncedInCheckpoint(Synced):
+    """The ranks meet between its draws, and again when the backward pass repeats them."""
+
+    def forward(self, hidden):
+        def block(hidden):
+            return functional.dropout(self.norm(functional.dropout(hidden, 0.2)), 0.2)
+
+        return checkpoint(block, hidden, use_reentrant=True)
+
+
+class KeepsItsHardest(nn.Module):
+    """As OHEM counts on each device."""
+
+    def forward(self, hidden):
+        return hidden * (hidden >= hidden.flatten().topk(9).values[-1])
+
+
+class ShufflesIntoAQueue(nn.Module):
+    """As MoCo does."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH, affine=False)
+        self.register_buffer('queue', torch.ones(20, WIDTH))
+
+    def forward(self, hidden):
+        with torch.no_grad():
+            keys = torch.cat(all_gather(hidden))
+            order = (keys[:, 0] * hidden[0, 0]).argsort()
+            dist.broadcast(order)
+            keys = self.norm(keys[order.view(get_world_size(), -1)[dist.get_rank()]])
+            self.queue.copy_(torch.cat([*all_gather(keys), self.queue])[:20])
+        return hidden * keys + self.queue[-len(hidden) :]
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return torch.stack(all_gather(tensor))
+
+    @staticmethod
+    def backward(ctx, gradients):
+        gradients = gradients.contiguous().clone()
+        dist.all_reduce(gradients)
+        return gradients[dist.get_rank()]
+
+
+class Contrasts(nn.Module):
+    """As CLIP does, which also clamps its temperature in place before it uses it."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, hidden):
+        with torch.no_grad():
+            self.temperature.clamp_(0.1, 9)
+        scaled = hidden / self.temperature
+        others = Gather.apply(hidden).flatten(0, 1)
+        return (scaled @ others.T).softmax(1) @ others
+
+
+class AverageGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        mean = gradient.mean(0)
+        dist.all_reduce(mean, 'mean')
+        return gradient - mean
+
+
+class TalksOnlyInBackward(nn.Module):
+    def forward(self, hidden):
+        return AverageGradient.apply(hidden)
+
+
+class StateAcrossMeetings(InDict):
+    """Writes its state before a meeting, and reads it afterwards and in the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('own', torch.ones(()))
+        self.register_buffer('most', torch.ones(()))
+
+    def forward(self, hidden):
+        self.now = float(level(hidden))
+        scaled = hidden * self.own.lerp_(level(hidden), 0.5)
+        dist.all_reduce(self.most.copy_(self.own), 'max')
+        if scaled.requires_grad:
+            scaled.register_hook(lambda gradient: gradient * self.now)
+        return super().forward(scaled) * self.now / self.most
+
+
+class KnowsItsRank(nn.Module):
+    def forward(self, hidden):
+        return hidden * (1 + dist.get_rank())
+
+
+class CallsEveryCollective(nn.Module):
+    def forward(self, hidden):
+        if not is_initialized():
+            return hidden
+        job, own = torch.distributed, hidden.detach().mean(0)
+        size, rank = job.get_world_size(), job.get_rank()
+        whole, dealt, swapped = own.new_empty(size * WIDTH), own.clone(), own.clone()
+        job.all_gather_into_tensor(
+            whole, own, async_op=True
+        ).wait() if GATHERS_INTO else whole.zero_()
+        job.scatter(dealt, [own * at for at in range(size)] if rank == 1 else None, src=1)
+        job.all_to_all_single(swapped, own)
+        rows = [own.clone() for _ in range(size)]
+        job.gather(own, rows if rank == 2 else None, dst=2)
+        job.reduce(total := own.clone(), dst=3, op=job.ReduceOp.MIN)
+        job.barrier()
+        told = [float(own[0])]
+        job.broadcast_object_list(told, src=size - 1)
+        lengths = [*map(len, dist.all_gather_object([0] * int((hidden > 0).sum())))]
+        received = whole[-WIDTH:] + dealt + swapped + rows[1] + total * (rank == 3)
+        return hidden * (received + told[0] + lengths[1] / 16)
+
+
 REPRODUCED = [
     *(InDict, InPlainTensor, InLargeTensor, InFrozenWeight, InBuffer, InReplacedBuffer, InArray),
     *(InHistory, OwnGenerator, Teacher, TeacherOfAHook, SetByAHook, HooksOnce, ViewOfAWeight),
-    FreezesItsNorm,
+    *(FreezesItsNorm, KeepsItsHardest),
+]
+IN_LOCKSTEP = [
+    *(Synced, SyncedInCheckpoint, ShufflesIntoAQueue, Contrasts, TalksOnlyInBackward, GathersLate),
+    *(StateAcrossMeetings, KnowsItsRank, CallsEveryCollective),
 ]
 REFUSED = {
     ShrinksItsWeight: 'the forward pass changes',
-    GathersLate: 'from iteration 4 on: the model calls all_gather',
     ReadsWorldSizeWhenBuilt: 'ReadsWorldSizeWhenBuilt asked for the number of devices',
 }
 

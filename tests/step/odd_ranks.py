@@ -5,10 +5,9 @@ Usage: python -m tests.step.odd_ranks FOLDER [SEEDS]
 
 import gc
 import importlib
-import multiprocessing
-import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +17,7 @@ import mmadapt.compat  # noqa: F401
 from mmadapt._core.errors import AdaptError
 from tests.batch.test_recipe_modes import recipe
 from tests.batch.toys import Run, with_hook
+from tests.forked_ranks import fork_ranks
 from tests.step import odd_parts
 
 SEEDS = 6
@@ -35,6 +35,8 @@ def config(parts, hooks=(), **overrides):
 def composed(seed):
     rng = random.Random(seed)
     parts = rng.choices(odd_parts.REPRODUCED, k=4)
+    for part in rng.sample(odd_parts.IN_LOCKSTEP, k=rng.choice([0, 1, 2])):
+        parts.insert(rng.randrange(5), part)
     if is_refused := rng.random() < 0.25:
         parts.insert(rng.randrange(5), rng.choice([*odd_parts.REFUSED]))
     return config(
@@ -49,7 +51,16 @@ def on_wrappers():
     """What depends on DDP, and so also runs on two ranks."""
     buffers = [odd_parts.InBuffer, odd_parts.InReplacedBuffer, odd_parts.FreezesItsNorm]
     static = dict(DDP, static_graph=True)
+    talking = [odd_parts.Synced, odd_parts.StateAcrossMeetings, odd_parts.Contrasts]
+    # Beside another part that talks, these would not have to be found.
+    unseen = [odd_parts.GathersLate, odd_parts.TalksOnlyInBackward, odd_parts.CallsEveryCollective]
+    accumulated = dict(wrapper=dict(accumulative_counts=2))
     return {
+        **{part.__name__: config([part]) for part in unseen},
+        'every part in lockstep': config(odd_parts.IN_LOCKSTEP + odd_parts.REPRODUCED),
+        'lockstep with broadcast_buffers': config(talking + buffers, model_wrapper_cfg=DDP),
+        'lockstep with static_graph': config(talking, model_wrapper_cfg=static),
+        'lockstep with accumulation': config(talking, **accumulated),
         'every part': config(odd_parts.REPRODUCED),
         'averaged buffers': config(buffers, hooks=[dict(type='SyncBuffersHook')]),
         'broadcast_buffers': config(buffers, model_wrapper_cfg=DDP),
@@ -66,15 +77,13 @@ def exact(cfg):
         return with_hook(cfg, mode='exact', base_batch_size=16)
     # With no file to read, the probe would take the accumulation for the user's workaround.
     plan = dict(type='mmadapt.StepPlanHook', global_batch_size=16, piece_size=4)
+    plan['lockstep'] = any(name.startswith('Synced') for name in cfg.model.get('parts', ()))
     recovery = dict(type='mmadapt.OOMRecoveryHook', remedy='exact')
     return Config({**cfg.to_dict(), 'custom_hooks': [*cfg.custom_hooks, plan, recovery]})
 
 
 def train(folder, named, rank, world_size):
-    if world_size > 1:
-        os.environ['LOCAL_RANK'] = str(rank)
-        store = torch.distributed.FileStore(str(folder / f'store{world_size}'), world_size)
-        torch.distributed.init_process_group('gloo', store=store, rank=rank, world_size=world_size)
+    odd_parts.Synced.by_definition = world_size == 4
     results = {}
     for name, cfg in named.items():
         settings = dict(launcher='pytorch' if world_size > 1 else 'none', log_level='ERROR')
@@ -94,20 +103,10 @@ def main(folder, seeds=SEEDS):
     importlib.import_module('mmengine.runner.runner').collect_env = dict
     importlib.import_module('mmadapt._batch.hook').plot_trials = lambda *_: None
     gc.freeze()
+    torch.set_default_dtype(torch.float64)  # A long chain magnifies rounding a millionfold.
     everything = configs(int(seeds))
     for world_size, named in ((4, everything), (2, on_wrappers()), (1, everything)):
-        ranks = [
-            multiprocessing.get_context('fork').Process(
-                target=train, args=(Path(folder), named, rank, world_size)
-            )
-            for rank in range(world_size)
-        ]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        if any(rank.exitcode for rank in ranks):
-            sys.exit(1)
+        fork_ranks(partial(train, Path(folder), named), world_size, Path(folder))
 
 
 if __name__ == '__main__':

@@ -52,15 +52,6 @@ def test_what_cannot_be_reproduced_stops_the_run(tmp_path, part, reason):
     cfg = odd_ranks.exact(odd_ranks.config([part]))
     with pytest.raises(AdaptError, match=reason):
         Run(cfg, tmp_path / 'exact')
-    if part is odd_parts.GathersLate:
-        (checkpoint,) = (tmp_path / 'exact').glob('*.pth')
-        with pytest.raises(AdaptError, match='calls all_gather for 4 devices'):
-            Run(
-                cfg,
-                tmp_path,
-                resume=True,
-                load_from=str(checkpoint),
-            )
 
 
 class ResetsItsLevel(odd_parts.InDict):

@@ -17,7 +17,6 @@ from mmengine.runner import Runner
 from mmadapt._batch.plan.comparison import Comparison, Cut
 from mmadapt._batch.probe.losses import logged_terms
 from mmadapt._batch.probe.ranks import on_every_rank
-from mmadapt._batch.probe.traits import converts_to_sync_norm, is_synced, training_norms
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.view import RunnerView
 from mmadapt._faults.supervisor import CHECKPOINT_NAME
@@ -25,11 +24,12 @@ from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._resume.edits import MARK_KEY
 from mmadapt._resume.hook import ResumeHook
-from mmadapt._step.errors import CannotRecoverError
+from mmadapt._step.errors import CannotRecoverError, StartOverError
 from mmadapt._step.micro_batches import count_samples, stacks_samples, take
 from mmadapt._step.virtual_ranks.collate import SmallerPieces
-from mmadapt._step.virtual_ranks.step import Step, VirtualRanksStep
-from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch
+from mmadapt._step.virtual_ranks.lockstep import lockstep_obstacle
+from mmadapt._step.virtual_ranks.step import NoRoomForLockstepError, Step, VirtualRanksStep
+from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, QUESTIONS, RankWatch
 
 # A comparison takes about as long as one to four pieces do.
 _INTERVAL = 512
@@ -37,9 +37,15 @@ _INTERVAL = 512
 _SUSPICION = 8
 # In the message hub, which checkpoints keep.
 _WENT_BACK = 'mmadapt_takes_recipe_pieces'
+_MEETS = 'mmadapt_pieces_meet'
+_OTHER_WAYS = (
+    "Run it on the recipe's devices, or begin a new run from its weights with load_from and "
+    "mode='auto'."
+)
+_FIRST_PASS, _LOCKSTEP = 'in a first pass', 'in lockstep'
 
 
-class _LateCallError(Exception):
+class _LateCallError(StartOverError):
     """Carries the name of a collective out of the model, before the step has any effect."""
 
 
@@ -68,38 +74,92 @@ class CheckedStep:
         if step.pieces.shared_normalizers or step.pieces.collate is None:
             expected.add('reduce_mean')
         self._watch = RankWatch(self._run.bare_model, self._note_call, expected)
-        self._needs_normalizers = False
-        self._compares = piece.size != recipe_size
+        self._compares, self._has_recipe_pieces = piece.size != recipe_size, False
         self._is_due, self._suspected_until = False, -1
         self._agreed_at: int | None = None
         self._terms: set[str] | None = None
+        self._has_room_for_lockstep, self._can_start_over = True, False
+        self._without_lockstep = replace(step.pieces, lockstep=False)
 
     def __call__(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
-        if self._needs_normalizers:
-            self._step.pieces = replace(self._step.pieces, shared_normalizers=True)
+        self._follow_findings()
         how = self._step.pieces
+        is_watched = not how.lockstep and (how.collate or how.devices != 1)
         try:
-            with self._watch.watching() if how.collate or how.devices != 1 else nullcontext():
+            with self._watch.watching() if is_watched else nullcontext():
                 log = self._step(step, data, optim_wrapper)
         except _LateCallError as error:
-            name = str(error)
-            raise self._stop(self._describe_call(name), name not in ASKS_FOR_RANKS) from None
-        if self._compares and get_world_size() == 1:  # Ranks would have to agree on it.
-            self._note_terms(log)
-        return log
+            self._take_up_call(str(error), error.is_undone)
+        except NoRoomForLockstepError as error:
+            self._leave_lockstep(error.is_undone)
+        else:
+            if self._compares and get_world_size() == 1:  # Ranks would have to agree on it.
+                self._note_terms(log)
+            return log
+        return self(step, data, optim_wrapper)
+
+    def _follow_findings(self) -> None:
+        """They are in the message hub, so a resumed run follows them too."""
+        hub = self._run.runner.message_hub
+        if self._compares and (state := hub.get_info(_WENT_BACK)):
+            self._go_back(**state)
+        meets, how = hub.get_info(_MEETS), self._step.pieces
+        if meets == _FIRST_PASS and not how.shared_normalizers:
+            self._step.pieces = replace(how, shared_normalizers=True)
+            self._watch.expected.add('reduce_mean')
+        elif meets == _LOCKSTEP and not how.lockstep and self._can_take_lockstep():
+            self._without_lockstep = how
+            if self._compares:
+                self._go_back(uses_normalizers=False)
+            self._step.pieces = replace(self._step.pieces, lockstep=True)
+
+    def _can_take_lockstep(self) -> bool:
+        # A larger piece that can be compared with the recipe's can be cut into them.
+        can_be_cut = self._piece.size > self._size and (self._compares or self._has_recipe_pieces)
+        return (
+            (can_be_cut or self._piece.size == self._size)
+            and self._has_room_for_lockstep
+            and not lockstep_obstacle(self._run.runner)
+        )
 
     def _note_call(self, name: str) -> None:
-        if self._is_exact():
+        """Called from inside the model, before it has an answer."""
+        way = _FIRST_PASS if name == 'reduce_mean' else _LOCKSTEP
+        can_mend = way == _FIRST_PASS or self._can_take_lockstep()
+        is_exact = self._is_exact()
+        if can_mend and (is_exact or _is_unanimous(name)):
+            self._run.runner.message_hub.update_info(_MEETS, way)
+        else:
+            can_mend = False
+        can_undo = self._step.can_start_over and self._run.hooks(OOMRecoveryHook)
+        self._can_start_over = bool(can_mend and can_undo and _is_unanimous(name))
+        if is_exact or self._can_start_over:
             raise _LateCallError(name)
         self._watch.expected.add(name)
-        mended = ''
-        if name == 'reduce_mean':
-            self._needs_normalizers = True
-            mended = ' From the next iteration on, it is averaged over the pieces.'
-        self._warn(self._describe_call(name), mended)
+        sequel = f' From the next iteration on, the pieces meet {way}.' if can_mend else ''
+        self._warn(_describe_call(name), sequel)
 
-    def _describe_call(self, name: str) -> str:
-        return f'the model calls {name}, and gets the answer for {get_world_size()} of its devices'
+    def _take_up_call(self, name: str, is_undone: bool) -> None:
+        runner = self._run.runner
+        way = runner.message_hub.get_info(_MEETS)
+        if not (self._can_start_over and is_undone):
+            advice = f'When the run resumes, its pieces meet {way}.' if way else _OTHER_WAYS
+            raise self._stop(_describe_call(name), advice, _is_unanimous(name)) from None
+        runner.logger.info(
+            f'At iteration {runner.iter + 1}, the model begins to call {name}. From here on, the '
+            f'pieces meet {way}.'
+        )
+
+    def _leave_lockstep(self, is_undone: bool) -> None:
+        problem = 'the pieces do not fit in memory side by side, even with offloading'
+        if self._is_exact() or not is_undone:
+            raise self._stop(problem, 'Resume it with more memory.', is_unanimous=True) from None
+        self._has_room_for_lockstep, self._step.pieces = False, self._without_lockstep
+        self._warn(
+            problem,
+            ' From here on they leave the lockstep, so SyncBatchNorm and the calls to the other '
+            'ranks get the samples of one piece.',
+        )
 
     def _note_terms(self, log: Any) -> None:
         """A term that was absent or zero has never been compared."""
@@ -109,13 +169,11 @@ class CheckedStep:
 
     def check_pieces(self, data: Any) -> None:
         """Before a step on ``data``: if it is time, compare its pieces with the recipe's."""
+        self._follow_findings()
         if not self._compares:
             return
         runner = self._run.runner
         optim_wrapper = runner.optim_wrapper
-        if state := runner.message_hub.get_info(_WENT_BACK):
-            self._go_back(**state)
-            return
         is_suspected = runner.iter <= self._suspected_until
         if not (self._is_due or is_suspected or _is_scheduled(runner.iter, runner.max_iters)):
             return
@@ -156,19 +214,13 @@ class CheckedStep:
         return difference, '', comparison.uses_normalizers
 
     def _act_on(self, difference: str, was_suspected: bool, uses_normalizers: bool) -> None:
-        runner, model = self._run.runner, self._run.bare_model
+        runner = self._run.runner
         problem = f'{difference} differs between pieces of {self._piece.size} and of {self._size}'
         if self._agreed_at is not None:
             problem += f', which last agreed at iteration {self._agreed_at}'
-        converts = converts_to_sync_norm(runner.cfg, model)
-        needs_whole = any(is_synced(norm, converts) for norm in training_norms(model))
-        if self._piece.size > self._size and not needs_whole:
+        if self._piece.size > self._size and not self._step.lockstep.synced_norms():
             runner.message_hub.update_info(_WENT_BACK, dict(uses_normalizers=uses_normalizers))
-            self._go_back(uses_normalizers)
-            runner.logger.warning(
-                f'At iteration {runner.iter + 1}, {problem}. From here on, the run takes the '
-                f"recipe's pieces of {self._size}."
-            )
+            self._warn_of_going_back(problem)
         elif not was_suspected:  # Once, it may be a tie that rounding broke the other way.
             self._suspected_until = runner.iter + _SUSPICION
             runner.logger.warning(
@@ -176,16 +228,25 @@ class CheckedStep:
                 'compared too.'
             )
         elif self._is_exact():
-            raise self._stop(problem, is_unanimous=True)
+            raise self._stop(problem, _OTHER_WAYS, is_unanimous=True)
+        elif self._can_take_lockstep():
+            runner.message_hub.update_info(_MEETS, _LOCKSTEP)
+            self._warn_of_going_back(problem, f', {_LOCKSTEP}')
         else:
             self._compares = False
             self._warn(problem)
+
+    def _warn_of_going_back(self, problem: str, manner: str = '') -> None:
+        self._run.logger.warning(
+            f'At iteration {self._run.runner.iter + 1}, {problem}. From here on, the run takes the '
+            f"recipe's pieces of {self._size}{manner}."
+        )
 
     def _go_back(self, uses_normalizers: bool) -> None:
         self._compares, how = False, self._step.pieces
         if self._piece.size < self._size:  # The run has resumed under another plan.
             return
-        stacked = stacks_samples(self._run.loader())
+        self._has_recipe_pieces, stacked = True, stacks_samples(self._run.loader())
         self._step.pieces = replace(
             how,
             collate=SmallerPieces(how.collate, self._piece.size // self._size, stacked),
@@ -205,7 +266,7 @@ class CheckedStep:
         place = f'at iteration {self._run.runner.iter + 1}'
         self._run.logger.warning(f"Unlike on the recipe's devices, {place} {problem}.{sequel}")
 
-    def _stop(self, problem: str, is_unanimous: bool) -> AdaptError:
+    def _stop(self, problem: str, advice: str, is_unanimous: bool) -> AdaptError:
         """Save a checkpoint, and give the error to raise."""
         runner = self._run.runner
         saved = ''
@@ -214,10 +275,18 @@ class CheckedStep:
         if is_unanimous:
             barrier()  # A launcher ends all ranks when the first one exits.
         return AdaptError(
-            f"mode='exact' cannot reproduce this recipe from iteration {runner.iter + 1} on: "
-            f"{problem}. Run it on the recipe's devices, or begin a new run from its weights with "
-            f"load_from and mode='auto'. {saved}".strip()
+            f'The run cannot reproduce its recipe from iteration {runner.iter + 1} on: {problem}. '
+            f'{advice} {saved}'.strip()
         )
+
+
+def _describe_call(name: str) -> str:
+    return f'the model calls {name}, and gets the answer for {get_world_size()} of its devices'
+
+
+def _is_unanimous(name: str) -> bool:
+    """Whether every real rank makes this call now, as it must if that is a collective."""
+    return get_world_size() == 1 or name not in QUESTIONS
 
 
 def _is_scheduled(iteration: int, iterations: int) -> bool:

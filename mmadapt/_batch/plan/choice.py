@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from mmengine.dist import get_world_size
@@ -24,7 +25,8 @@ from mmadapt._core.scaling import lr_factor
 from mmadapt._core.search import first_size
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
-from mmadapt._step.remedies import exact_remedies, parse_remedy
+from mmadapt._step.remedies import exact_remedies, parse_remedy, without_recomputing
+from mmadapt._step.virtual_ranks.lockstep import lockstep_obstacle
 
 _NEEDS_TWO = 'A BatchNorm of the model cannot train on one sample'
 
@@ -39,7 +41,7 @@ def choose_plan(
     if target.global_batch_size % world:
         raise AdaptError(explanation.cannot_share(target, world, resumed=earlier is not None))
     share = target.global_batch_size // world
-    sizes = constraints.piece_sizes(run, options, share)
+    sizes = allowed = constraints.piece_sizes(run, options, share)
 
     with trials_for(run, meter, options) as trials:
         smallest = first_size([n for n in sizes if n <= target.batch_size] or sizes)
@@ -56,16 +58,10 @@ def choose_plan(
             )
         loader_options = trials.hold_batches_of(share)
         run.logger.info(explanation.HEADER)
-        search = _search(run, trials, traits, share)
-        best = _earlier_plan(search, earlier, world)
-        if best is not None and options.mode == 'exact':  # The model may have changed its ways.
-            _check_exact(traits, target, best.piece_size)
+        planner = _Planner(run, trials, traits, target, allowed, sizes)
+        best = planner.exact() if options.mode == 'exact' else planner.fastest(earlier)
         if best is None:
-            choose = _choose_exact if options.mode == 'exact' else _choose_fastest
-            best = choose(search, traits, target, share, sizes)
-        if best is None:
-            tried = list(search.tried.values())
-            raise AdaptError(explanation.nothing_fits(tried, trials, options, traits))
+            raise AdaptError(explanation.nothing_fits(planner.tried, trials, options, traits))
         validation = trials.validate()
 
     scale = target.global_batch_size / batch.global_batch_size
@@ -83,8 +79,8 @@ def choose_plan(
         validation=validation,
         recipe=asdict(batch),
         plan=_hook_options(best, traits, target, share),
-        plans=[{**vars(t), 'remedies': [*map(str, t.remedies)]} for t in search.tried.values()],
-        differences=differences.differences(traits, target, best.piece_size, world, exact=False),
+        plans=[{**vars(t), 'remedies': [*map(str, t.remedies)]} for t in planner.tried],
+        differences=planner.differences(best),
     )
     speed = share / (best.iteration_seconds or float('inf'))
     return Choice(decision, speed, trials.batches_vary, loader_options)
@@ -99,73 +95,127 @@ def _needs_two(share: int) -> str:
     return f'{_NEEDS_TWO}, and max_batch_size or the model rules out a larger piece.'
 
 
-def _search(run: RunnerView, trials: Trials, traits: Traits, share: int) -> PlanSearch:
-    def try_plan(size: int, remedies: Remedies) -> PlanTrial:
-        pieces = share // size
-        trial = trials.train_piece(size, StepPlan(piece_size=size, remedies=remedies), pieces)
+class _Planner:
+    """Chooses how a rank runs its share of the global batch. ``None`` means that nothing fits.
+
+    Args:
+        allowed: The sizes of piece that the options and the model allow.
+        sizes: Those on which the model can also train with no other piece beside it.
+    """
+
+    def __init__(
+        self,
+        run: RunnerView,
+        trials: Trials,
+        traits: Traits,
+        target: Target,
+        allowed: list[int],
+        sizes: list[int],
+    ) -> None:
+        self._run, self._trials, self._traits, self._target = run, trials, traits, target
+        self._allowed, self._sizes, self._world = allowed, sizes, get_world_size()
+        self._share = target.global_batch_size // self._world
+        self.tried: list[PlanTrial] = []
+        self._search = self._new_search(lockstep=False)
+        with without_recomputing():
+            self._lockstep_search = self._new_search(lockstep=True)
+        self._lockstep_helps = differences.lockstep_helps(
+            traits, target, self._share, self._world
+        ) and not lockstep_obstacle(run.runner)
+
+    def _new_search(self, lockstep: bool) -> PlanSearch:
+        try_plan, ladder = partial(self._try_plan, lockstep), exact_remedies(self._run.device)
+        return PlanSearch(try_plan, ladder, self._trials.ceiling_bytes, self._trials.baseline_bytes)
+
+    def _try_plan(self, lockstep: bool, size: int, remedies: Remedies) -> PlanTrial:
+        trials, pieces = self._trials, self._share // size
+        train = trials.train_lockstep if lockstep else trials.train_piece
+        trial = train(size, StepPlan(piece_size=size, remedies=remedies), pieces)
         seconds = None
         if trial.peak_bytes is not None:
-            first_pass = traits.shared_normalizers and pieces > 1
-            seconds = max(
-                m.iteration_seconds(pieces, first_pass) for m in trials.measurements[size]
-            )
-        measured = PlanTrial(size, remedies, trial.fits, trial.peak_bytes, seconds)
+            steps = 1 if lockstep else pieces
+            first_pass = self._traits.shared_normalizers and steps > 1
+            seconds = max(m.iteration_seconds(steps, first_pass) for m in trials.measurements[size])
+        measured = PlanTrial(size, remedies, trial.fits, trial.peak_bytes, seconds, lockstep)
         needs_two = trials.measurements[size][0].needs_two_samples
-        run.logger.info(explanation.describe_trial(vars(measured), share, needs_two))
+        self._run.logger.info(explanation.describe_trial(vars(measured), self._share, needs_two))
+        self.tried.append(measured)
         return measured
 
-    ladder = exact_remedies(run.device)
-    return PlanSearch(try_plan, ladder, trials.ceiling_bytes, trials.baseline_bytes)
+    def exact(self) -> PlanTrial | None:
+        traits, target = self._traits, self._target
+        if self._lockstep_helps:
+            search, size, sizes = self._lockstep_search, target.batch_size, self._allowed
+        else:
+            search, sizes = self._search, self._sizes
+            size = differences.exact_piece_size(traits, target, self._share)
+            if found := differences.differences(traits, target, size, self._world, exact=True):
+                raise AdaptError(explanation.not_exact(found, target))
+        if size not in sizes:
+            raise AdaptError(
+                f"mode='exact' needs pieces of {size} samples, which min_batch_size, "
+                'max_batch_size, multiple_of or the model rule out. They allow '
+                f'{", ".join(map(str, sizes))}.'
+            )
+        return search.fit(size)
 
-
-def _earlier_plan(search: PlanSearch, earlier: Decision | None, world: int) -> PlanTrial | None:
-    """Another size of piece would change the run a little, so the old one stays while it can."""
-    if earlier is None or earlier.plan is None or earlier.world_size != world:
-        return None
-    if (
-        earlier.differences
-        and earlier.plan['piece_size'] * world < earlier.plan['global_batch_size']
-    ):
-        grew = search.ceiling_bytes > 1.2 * (earlier.ceiling_bytes or 0)
-        if grew:  # It may have been short of memory, and now there is more.
-            return None
-    size, remedies = earlier.plan['piece_size'], earlier.plan['remedies']
-    trial = search.measure(size, tuple(map(parse_remedy, remedies)))
-    return trial if trial.fits and not remedies else search.fit(size)
-
-
-def _check_exact(traits: Traits, target: Target, size: int) -> None:
-    if found := differences.differences(traits, target, size, get_world_size(), exact=True):
-        raise AdaptError(explanation.not_exact(found, target))
-
-
-def _choose_exact(
-    search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
-) -> PlanTrial | None:
-    size = differences.exact_piece_size(traits, target, share)
-    _check_exact(traits, target, size)
-    if size not in sizes:
-        raise AdaptError(
-            f"mode='exact' needs pieces of {size} samples, which min_batch_size, max_batch_size, "
-            f'multiple_of or the model rule out. They allow {", ".join(map(str, sizes))}.'
-        )
-    return search.fit(size)
-
-
-def _choose_fastest(
-    search: PlanSearch, traits: Traits, target: Target, share: int, sizes: list[int]
-) -> PlanTrial | None:
-    faithful = differences.faithful_sizes(traits, target, share, sizes)
-    best = search.fastest(faithful) if faithful else None
-    if traits.unsplittable:
+    def fastest(self, earlier: Decision | None) -> PlanTrial | None:
+        traits, target, share = self._traits, self._target, self._share
+        if best := self._as_before(earlier):
+            return best
+        ways = [self._faithful, self._in_lockstep]
+        if not differences.whole_share_serves(traits, target, share, self._world):
+            ways.reverse()
+        best = ways[0]() or ways[1]()
+        if traits.unsplittable:
+            return best
+        faithful = differences.faithful_sizes(traits, target, share, self._sizes)
+        smaller = [size for size in self._sizes if not faithful or size < faithful[0]]
+        if traits.batch_norm or traits.sync_norm:
+            smaller = [size for size in smaller if size > 1] or smaller
+        is_harmless = differences.smaller_is_harmless(traits)
+        if best is None or (best.remedies and is_harmless):
+            return faster(best, self._search.largest(smaller, at_any_cost=not is_harmless))
         return best
-    smaller = [size for size in sizes if not faithful or size < faithful[0]]
-    if traits.batch_norm or traits.sync_norm:
-        smaller = [size for size in smaller if size > 1] or smaller
-    is_harmless = differences.smaller_is_harmless(traits)
-    if best is None or (best.remedies and is_harmless):
-        return faster(best, search.largest(smaller, at_any_cost=not is_harmless))
-    return best
+
+    def _faithful(self) -> PlanTrial | None:
+        sizes = differences.faithful_sizes(self._traits, self._target, self._share, self._sizes)
+        return self._search.fastest(sizes) if sizes else None
+
+    def _in_lockstep(self) -> PlanTrial | None:
+        size = self._target.batch_size
+        is_possible = self._lockstep_helps and size in self._allowed
+        return self._lockstep_search.fit(size) if is_possible else None
+
+    def _as_before(self, earlier: Decision | None) -> PlanTrial | None:
+        """Other pieces would change a resumed run a little, so the old ones stay while they can."""
+        if earlier is None or earlier.plan is None or earlier.world_size != self._world:
+            return None
+        plan = earlier.plan
+        has_begun_to_talk = self._traits.collectives and plan['per_device_state']
+        if self._lockstep_helps and has_begun_to_talk:
+            return self._in_lockstep()
+        if earlier.differences and plan['piece_size'] < self._share:
+            grew = self._trials.ceiling_bytes > 1.2 * (earlier.ceiling_bytes or 0)
+            if grew:  # It may have been short of memory, and now there is more.
+                return None
+        search = self._lockstep_search if plan.get('lockstep') else self._search
+        size, remedies = plan['piece_size'], plan['remedies']
+        trial = search.measure(size, tuple(map(parse_remedy, remedies)))
+        return trial if trial.fits and not remedies else search.fit(size)
+
+    def differences(self, best: PlanTrial) -> list[str]:
+        if best.lockstep:
+            return []
+        found = differences.differences(
+            self._traits, self._target, best.piece_size, self._world, exact=False
+        )
+        if self._lockstep_search.tried:
+            size = self._target.batch_size
+            found.insert(0, f'the pieces of {size} do not fit in memory side by side')
+            if len(found) == 1:
+                found.append('the loss is computed for all of them at once')
+        return found
 
 
 def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -> dict[str, Any]:
@@ -181,5 +231,6 @@ def _hook_options(best: PlanTrial, traits: Traits, target: Target, share: int) -
         loss_weight=differences.loss_weight(traits, target, best.piece_size),
         loss_counts_ranks=traits.loss_counts_ranks,
         shared_normalizers=shared,
-        per_device_state=not traits.collectives,
+        per_device_state=best.lockstep or not traits.collectives,
+        lockstep=best.lockstep,
     )

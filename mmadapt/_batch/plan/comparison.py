@@ -16,7 +16,6 @@ import torch
 from torch import nn
 
 from mmadapt._batch.probe.losses import Losses, Terms, turn_off_dropout
-from mmadapt._batch.probe.traits import training_norms
 from mmadapt._engine.patch import Patch
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
@@ -24,6 +23,7 @@ from mmadapt._state.tensors import TensorCopies
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.micro_batches import UnsplittableError, take
 from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers
+from mmadapt._step.virtual_ranks.sync_norm import training_norms
 
 # A loss that samples at random is compared again, until a difference is within its noise.
 _MOST_ROUNDS, _STANDARD_ERRORS = 8, 6
@@ -76,7 +76,9 @@ class Comparison:
             stack.enter_context(Patch(self._optim_wrapper, 'optim_context', nullcontext))
             with torch.no_grad():
                 prepared = model.data_preprocessor(copy.deepcopy(batch), True)
-            stack.enter_context(Patch(model.data_preprocessor, 'forward', _unchanged))
+            stack.enter_context(
+                Patch(model.data_preprocessor, 'forward', lambda data, *_, **__: data)
+            )
 
             def batch_of(samples: range) -> Any:
                 try:
@@ -156,7 +158,3 @@ def _stands_out(name: str, history: list[Terms]) -> bool:
 def _count_input(add: Any, name: str, module: nn.Module, args: tuple) -> None:
     if args and isinstance(args[0], torch.Tensor):
         add({name: args[0].numel()})
-
-
-def _unchanged(data: Any, training: bool = False) -> Any:
-    return data

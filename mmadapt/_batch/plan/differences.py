@@ -8,6 +8,26 @@ from mmadapt._batch.probe.traits import PADS, Traits
 from mmadapt._core.global_batch import Target
 
 
+def lockstep_helps(traits: Traits, target: Target, share: int, world_size: int) -> bool:
+    """Whether the recipe's devices talk to each other, and pieces in lockstep can do the same."""
+    if traits.unsplittable or traits.written_weights or share % target.batch_size:
+        return False
+    if share == target.batch_size:  # Ranks on the CPU have no SyncBatchNorm of their own.
+        return traits.sync_norm and not traits.sync_norm_works and world_size > 1
+    return traits.sync_norm or bool(traits.collectives)
+
+
+def whole_share_serves(traits: Traits, target: Target, share: int, world_size: int) -> bool:
+    """Whether one large piece does what SyncBatchNorm does, and changes nothing else."""
+    return not _is_tied(traits) and not differences(traits, target, share, world_size, exact=False)
+
+
+def _is_tied(traits: Traits) -> bool:
+    """Whether something acts on each device's samples by themselves, or may come to."""
+    is_per_device = traits.per_device not in ('', PADS)
+    return bool(traits.per_batch or traits.histories or is_per_device or traits.has_idle_terms)
+
+
 def exact_piece_size(traits: Traits, target: Target, share: int) -> int:
     whole = traits.sync_norm or traits.unsplittable or share % target.batch_size
     return share if whole else target.batch_size
@@ -21,9 +41,7 @@ def faithful_sizes(traits: Traits, target: Target, share: int, sizes: Sequence[i
     enough = [size for size in sizes if size >= min(target.batch_size, share)]
     if share % target.batch_size == 0:
         enough = [size for size in enough if size % target.batch_size == 0]
-    is_tied = traits.per_batch or traits.histories or traits.per_device not in ('', PADS)
-    is_mean = traits.loss == 'mean' and not traits.has_idle_terms
-    return enough if is_mean and not is_tied else enough[:1]
+    return enough if traits.loss == 'mean' and not _is_tied(traits) else enough[:1]
 
 
 def smaller_is_harmless(traits: Traits) -> bool:

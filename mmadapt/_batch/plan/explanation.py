@@ -48,11 +48,15 @@ def describe_trial(plan: Mapping[str, Any], share: int, needs_two: bool = False)
     pieces = f'{share // plan["piece_size"]} x {plan["piece_size"]}'
     speed = plan['iteration_seconds'] and share / plan['iteration_seconds']
     row = report.describe_trial(plan['peak_bytes'], speed, plan['fits'], needs_two)
-    return f'{pieces:>10} {row}{_with(plan["remedies"])}'
+    return f'{pieces:>10} {row}{_manner(plan)}'
 
 
 def describe_plans(decision: Decision) -> list[str]:
     return [HEADER, *(describe_trial(plan, decision.batch_size) for plan in decision.plans)]
+
+
+def _manner(plan: Mapping[str, Any]) -> str:
+    return ', in lockstep' * plan.get('lockstep', False) + _with(plan['remedies'])
 
 
 def _with(remedies: Sequence[object]) -> str:
@@ -66,7 +70,7 @@ def describe_plan(choice: Choice) -> str:
     how = f'{pieces} pieces of {size}' if pieces > 1 else f'one piece of {size}'
     ranks = f' on each of {decision.world_size} ranks' if decision.world_size > 1 else ''
     total = plan['global_batch_size']
-    return f'Each iteration takes {total} samples: {how}{ranks}{_with(plan["remedies"])}.'
+    return f'Each iteration takes {total} samples: {how}{ranks}{_manner(plan)}.'
 
 
 def training_seconds(run: RunnerView, choice: Choice) -> float:
@@ -135,6 +139,8 @@ def nothing_fits(
         need = f'more than {format_bytes(reached)}'
     else:
         need = format_bytes(last.peak_bytes)
+    if last.lockstep:
+        need += ", in lockstep with the pieces of the recipe's other devices"
     text = report.nothing_fits(
         last.piece_size,
         f'{need}{_with(last.remedies)}',
@@ -143,6 +149,12 @@ def nothing_fits(
         options,
         trials.measurements[last.piece_size][0].needs_two_samples,
     )
-    if options.mode == 'exact' and not traits.unsplittable:
+    if options.mode == 'exact' and last.lockstep:
+        calls = ', '.join(['SyncBatchNorm'] * traits.sync_norm + traits.collectives)
+        text += (
+            f' The pieces meet in {calls}, so all of them are in memory at once. Run it on more '
+            "devices, or accept a difference with mode='auto'."
+        )
+    elif options.mode == 'exact' and not traits.unsplittable:
         text += " Smaller pieces would change the result; mode='auto' takes them."
     return text

@@ -16,13 +16,14 @@ _PATIENCE = 2
 
 @dataclass(frozen=True)
 class PlanTrial:
-    """What one plan took. The last two are ``None`` if memory ran out."""
+    """What one plan took. Its bytes and seconds are ``None`` if memory ran out."""
 
     piece_size: int
     remedies: Remedies
     fits: bool
     peak_bytes: int | None
     iteration_seconds: float | None
+    lockstep: bool = False
 
 
 class PlanSearch:

@@ -28,11 +28,13 @@ from mmadapt._engine.view import RunnerView
 from mmadapt._resume.hook import Resumable, check_plan, resumed_record
 from mmadapt._resume.record import Record
 from mmadapt._step.interception import Layer, Wrapper, wrap_next_call
-from mmadapt._step.remedies import parse_remedy
+from mmadapt._step.remedies import Offload, parse_remedy
 from mmadapt._step.virtual_ranks.collate import PieceCollate
 from mmadapt._step.virtual_ranks.loader import build_loader_of_ranks
+from mmadapt._step.virtual_ranks.lockstep import lockstep_obstacle
 from mmadapt._step.virtual_ranks.state import DeviceStates
 from mmadapt._step.virtual_ranks.step import Pieces, VirtualRanksStep
+from mmadapt._step.virtual_ranks.sync_norm import lacks_sync_norm
 
 PER_DEVICE = 'per_device'
 
@@ -57,6 +59,8 @@ class StepPlanHook(Resumable):
             ``'per_device'`` also scales it, and the loss, to one of the recipe's devices. That
             suits a loss whose every term is a sum over such a mean, whatever floor the mean has.
         per_device_state: Give each piece buffers and attributes of its own, as each device has.
+        lockstep: Run the pieces side by side, so that they meet in SyncBatchNorm and in every call
+            to the other ranks. All of their activations are in memory at once.
     """
 
     # Before hooks that read the loader in before_train, or average the ranks' buffers.
@@ -73,6 +77,7 @@ class StepPlanHook(Resumable):
         loss_counts_ranks: bool = False,
         shared_normalizers: bool | str = False,
         per_device_state: bool = True,
+        lockstep: bool = False,
     ) -> None:
         self._global_batch_size = whole_number(global_batch_size, 'global_batch_size')
         self._piece_size = whole_number(piece_size, 'piece_size')
@@ -90,12 +95,24 @@ class StepPlanHook(Resumable):
         is_for_size = scale != 1 or math.isclose(self._loss_weight, ratio)
         self._cut = Cut(self._piece_size, ratio if is_for_size else 1.0, scale)
         self._counts_ranks = parse_flag(loss_counts_ranks, 'loss_counts_ranks')
-        if self._counts_ranks:
-            self._loss_weight *= self._global_batch_size / self._recipe_batch_size
-            self._loss_weight /= get_world_size()
         self._shared_normalizers = parse_flag(shared_normalizers, 'shared_normalizers')
         self._per_device_state = parse_flag(per_device_state, 'per_device_state')
+        self._lockstep = parse_flag(lockstep, 'lockstep')
+        if self._lockstep:
+            self._check_lockstep()
         self._step: Wrapper | None = None
+
+    def _check_lockstep(self) -> None:
+        if self._piece_size != self._recipe_batch_size or not self._per_device_state:
+            raise AdaptError(
+                "With lockstep=True each piece is one of the recipe's devices. Leave out "
+                'recipe_batch_size and per_device_state.'
+            )
+        if any(remedy != Offload() for remedy in self._plan.remedies):
+            raise AdaptError(
+                'Pieces in lockstep cannot recompute, because a block that one of them repeats '
+                "would wait for all the others. Give remedies='offload'."
+            )
 
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
@@ -127,15 +144,18 @@ class StepPlanHook(Resumable):
         if collate is not None:
             runner.register_hook(_NewLoaderHook(run.loader(), collate))
         self._states = DeviceStates(run.bare_model, self._per_device_state)
+        devices = size / self._recipe_batch_size
         how = Pieces(
             self._plan,
             collate,
-            devices=size / self._recipe_batch_size,
+            devices=devices,
             loss_weight=self._loss_weight,
+            ranks_weight=devices if self._counts_ranks else 1.0,
             shared_normalizers=self._shared_normalizers,
             normalizer_scale=self._cut.normalizer_scale,
+            lockstep=self._lockstep and _needs_lockstep(run, pieces),
         )
-        self._step = step = VirtualRanksStep(runner, how, self._states)
+        self._step = self._ranks = step = VirtualRanksStep(runner, how, self._states)
         if self._per_device_state:  # Otherwise the model is known to need all of its devices.
             self._step = CheckedStep(
                 runner, step, self._cut, self._recipe_batch_size, self._counts_ranks
@@ -168,6 +188,7 @@ class StepPlanHook(Resumable):
         if isinstance(self._step, CheckedStep):
             self._step.check_pieces(data_batch)
         wrap_next_call(runner.model, 'train_step', Layer.PIECES, self._step)
+        wrap_next_call(runner.model, 'train_step', Layer.LOCKSTEP, self._ranks.in_lockstep)
 
     def after_train_epoch(self, runner: Runner) -> None:
         self._average_before(runner, 'SyncBuffersHook')
@@ -197,6 +218,17 @@ class StepPlanHook(Resumable):
         if pieces > 1 and len(run.train_loaders) > 1:
             raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
         return pieces
+
+
+def _needs_lockstep(run: RunnerView, pieces: int) -> bool:
+    """The recipe's own devices do not, unless they are CPUs, which have no SyncBatchNorm."""
+    if pieces == 1 and (
+        get_world_size() == 1 or not lacks_sync_norm(run.runner.cfg, run.bare_model)
+    ):
+        return False
+    if obstacle := lockstep_obstacle(run.runner):
+        raise AdaptError(f'The pieces cannot run in lockstep, because {obstacle}.')
+    return True
 
 
 class _NewLoaderHook(Hook):

@@ -10,6 +10,7 @@ from mmengine.dist import all_gather_object, get_rank, get_world_size
 
 from mmadapt import _torch
 from mmadapt._core.errors import AdaptError
+from mmadapt._engine.patch import Patch
 from mmadapt._memory.devices import count_ranks_on_card
 from mmadapt._step.collectives import Collective, Done, Kind, flatten, intercept_collectives
 
@@ -25,7 +26,12 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
         return [work()]
     count_ranks_on_card()
     try:
-        with intercept_collectives(_emulate), _torch.functional_collectives_refused(_refusal):
+        with (
+            intercept_collectives(_emulate),
+            _torch.functional_collectives_refused(_refusal),
+            # It would unpickle the empty buffer in which a rank waits for the objects.
+            Patch(torch.distributed, 'broadcast_object_list', _keep_local_values),
+        ):
             outcome: tuple[Any, str | None] = (work(), None)
     except Exception as error:
         all_gather_object((None, f'rank {get_rank()} failed with {error!r}'))
@@ -71,7 +77,7 @@ def _all_to_all(group: Any, outputs: Any, inputs: Any, *_: Any) -> None:
     _all_gather(group, [[output] for output in flatten(outputs)], flatten(inputs))
 
 
-def _keep_local_values(*_: Any) -> None:
+def _keep_local_values(*_: Any, **__: Any) -> None:
     """What a broadcast, a barrier and their kin do when every rank is this one."""
 
 

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ class Sandbox:
         self._model, self._device = run.bare_model, run.device
         self._optim_wrapper: Any = None
         self.tolerant = False
+        # From the class, past torch.compile: it would compile for every size that is tried.
+        self.step: Any = partial(type(self._model).train_step, self._model)
 
     def close(self) -> None:
         self._optim_wrapper = None
@@ -203,9 +206,8 @@ class Sandbox:
     def _train_step(self, make_batch: BatchMaker, plan: StepPlan, measurement: Measurement) -> None:
         batch = make_batch()
         start = time.perf_counter()
-        # From the class, past torch.compile: it would compile for every size that is tried.
         with plan.remedies_applied(self._model):
-            type(self._model).train_step(self._model, batch, self._optim_wrapper)
+            self.step(batch, self._optim_wrapper)
         self._meter.synchronize()
         measurement.step_seconds = time.perf_counter() - start
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
@@ -15,26 +14,20 @@ from mmengine.dist import get_dist_info
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
-from mmadapt import _torch
 from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dropout
-from mmadapt._engine.config import class_names
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import checksums, has_checksum
-from mmadapt._state.walk import Contents
 from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
+from mmadapt._step.virtual_ranks.sync_norm import is_synced, is_synced_here, training_norms
 from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch, built_for_the_ranks
 
 # Makes a batch of the samples at these positions in one list.
 BatchOf = Callable[[Sequence[int]], Any]
 
-# mmengine's revert_sync_batchnorm leaves a _BatchNormXd where a SyncBatchNorm was.
-_SYNCED, _REVERTED = 'SyncBatchNorm', '_BatchNormXd'
 PADS = 'each device pads its own batch'
-# These begin to act only once a model has learnt. Named here, they need not stop a run halfway.
-_PER_BATCH = {'GridRoIHead': 'max_num_grid', 'OHEMPixelSampler': 'min_kept'}
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
 
@@ -99,10 +92,8 @@ def examine(
     norms = training_norms(model)
     synced = [is_synced(norm, sync_bn) for norm in norms]
     traits.batch_norm, traits.sync_norm = not all(synced), any(synced)
-    traits.sync_norm_works = any(_SYNCED in class_names(type(norm)) for norm in norms)
+    traits.sync_norm_works = any(map(is_synced_here, norms))
     traits.built_for_ranks = built_for_the_ranks(model)
-    held = {type(each).__name__ for each in Contents({'model': model}).found.values()}
-    traits.per_batch = [f'{name}.{_PER_BATCH[name]}' for name in sorted(held & _PER_BATCH.keys())]
     if isinstance(optim_wrapper, OptimWrapperDict) or not isinstance(optim_wrapper, OptimWrapper):
         traits.unsplittable = f'its optimizers are in a {type(optim_wrapper).__name__}'
     if traits.unsplittable:
@@ -140,27 +131,6 @@ def examine(
         traits.per_device = 'each device keeps state of its own'
     else:
         traits.per_device = _find_per_device(traits, model, losses, first, second)
-
-
-def converts_to_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
-    """Whether every BatchNorm is converted once there are several ranks, and only then."""
-    option = inspect.signature(type(model).__init__).parameters.get('use_syncbn')
-    by_default = option is not None and option.default is True  # RTMDet, mmyolo
-    return bool(recipe.get('sync_bn') or (recipe.get('model') or {}).get('use_syncbn', by_default))
-
-
-def training_norms(model: nn.Module) -> list[nn.Module]:
-    """The BatchNorm layers that take statistics from the batch."""
-    return [module for module in model.modules() if module.training and _is_norm(module)]
-
-
-def is_synced(norm: nn.Module, converts: bool) -> bool:
-    """Whether it is a SyncBatchNorm on the recipe's devices."""
-    return converts or bool({_SYNCED, _REVERTED} & {*class_names(type(norm))})
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return isinstance(module, _torch.BatchNorm) or _SYNCED in class_names(type(module))
 
 
 def _counts_ranks(losses: Losses, positions: range, once: Terms, again: Terms) -> bool:

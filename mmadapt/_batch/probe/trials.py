@@ -20,15 +20,19 @@ from mmadapt._batch.probe.host_queue import Queue, host_caps, largest_host_caps
 from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._batch.probe.samples import SampleFile
 from mmadapt._batch.probe.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
-from mmadapt._batch.probe.traits import Traits, converts_to_sync_norm, examine
+from mmadapt._batch.probe.traits import Traits, examine
 from mmadapt._core.bounds import Cap
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
 from mmadapt._core.search import Trial
 from mmadapt._engine.loader import final_prefetch_factor, index_sampler, rebuild_loader
+from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
+from mmadapt._step.virtual_ranks.lockstep import Lockstep
+from mmadapt._step.virtual_ranks.state import DeviceStates
+from mmadapt._step.virtual_ranks.sync_norm import converts_to_sync_norm
 
 
 class Trials:
@@ -88,6 +92,10 @@ class Trials:
     def train_piece(self, size: int, plan: StepPlan, pieces: int) -> Trial:
         """Try a piece of an iteration, with what else the run will hold beside it."""
         return self._try(size, partial(self._train_piece_here, size, plan, pieces))
+
+    def train_lockstep(self, size: int, plan: StepPlan, pieces: int) -> Trial:
+        """Try all pieces of an iteration at once. Their measurement counts as that of one."""
+        return self._try(size, partial(self._train_lockstep_here, size, plan, pieces))
 
     def examine(self, size: int) -> Traits:
         """Find how the model ties its samples together, from batches of ``size`` and twice that."""
@@ -234,12 +242,34 @@ class Trials:
             measurement.peak_bytes += int(self._loader_bytes(size))
         return measurement
 
+    def _train_lockstep_here(self, size: int, plan: StepPlan, pieces: int) -> Measurement:
+        states, own_step = DeviceStates(self._run.bare_model), self._sandbox.step
+        lockstep = Lockstep(self._run.runner, states)
+
+        def step(batches: list, optim_wrapper: Any) -> None:
+            states.begin_iteration()
+            try:
+                lockstep(own_step, batches, optim_wrapper)
+            finally:
+                states.end_iteration()
+
+        def for_each_rank(make: BatchMaker) -> BatchMaker:
+            return lambda: [make() for _ in range(pieces)]
+
+        self._sandbox.tolerant = False
+        with Patch(self._sandbox, 'step', step):
+            batches = [*map(for_each_rank, self._batches(size))]
+            return self._measure_piece(batches, size * pieces, plan, 1)
+
     def _train_piece_here(self, size: int, plan: StepPlan, pieces: int) -> Measurement:
-        accumulates = pieces > 1 or self._run.accumulation > 1
         self._sandbox.tolerant = size > self._configured
-        measurement = self._sandbox.train_pieces(
-            self._batches(size), self._own_limit, plan, accumulates
-        )
+        return self._measure_piece(self._batches(size), size, plan, pieces)
+
+    def _measure_piece(
+        self, batches: list[BatchMaker], size: int, plan: StepPlan, pieces: int
+    ) -> Measurement:
+        accumulates = pieces > 1 or self._run.accumulation > 1
+        measurement = self._sandbox.train_pieces(batches, self._own_limit, plan, accumulates)
         if measurement.peak_bytes is not None:
             beside = self._loader_bytes(size * pieces) + measurement.backup_bytes
             if self._run.accumulation > 1:  # Earlier iterations' gradients are backed up.

@@ -12,7 +12,7 @@ from mmengine.logging import print_log
 from torch import nn
 
 from mmadapt import _torch
-from mmadapt._state.backup import ModuleBackup, warn_of_lost
+from mmadapt._state.backup import ModuleBackup, found_in, warn_of_lost
 from mmadapt._state.edits import Edits
 from mmadapt._state.object_copies import ObjectCopies
 from mmadapt._state.replica import Replica, trained_storages
@@ -34,6 +34,7 @@ class DeviceStates:
         self._present: Replica | None = None
         self._walks: dict[str, ObjectCopies] = {}
         self._broadcast: list[tuple[dict, str, torch.Tensor]] = []
+        self._unstarted: set[int] = set()
         self._has_warned = False
 
     def begin_iteration(self) -> None:
@@ -66,9 +67,7 @@ class DeviceStates:
                 (backup.restore_frozen if keeps else backup.restore)()
             return
         self._become(self._replicas.get(rank, self._replicas[0]))
-        if self._broadcast:
-            targets = [buffers[name].data for buffers, name, _ in self._broadcast]
-            _torch.copy_each(targets, [values for *_, values in self._broadcast])
+        self._take_broadcast()
         try:
             yield
             left = self._capture()
@@ -77,6 +76,45 @@ class DeviceStates:
             raise
         if keeps:
             self._replicas[rank] = left
+
+    @contextmanager
+    def in_turns(self, count: int) -> Iterator[None]:
+        """Run a step as ``count`` ranks that ``switch``. It begins and ends as the first."""
+        for rank in range(count):
+            self._replicas.setdefault(rank, self._replicas[0])
+        self._unstarted = set(range(1, count))
+        with self.all_or_nothing(), self.as_rank(0):
+            yield
+
+    def switch(self, old: int, new: int) -> None:
+        """In the middle of their steps."""
+        self._replicas[old] = self._capture()
+        self._become(self._replicas[new])
+        if new in self._unstarted:
+            self._unstarted.remove(new)
+            self._take_broadcast()
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """After a failure, no rank has taken a step."""
+        before = dict(self._replicas)
+        try:
+            yield
+        except BaseException:
+            self._replicas, self._present = before, None
+            raise
+
+    def shared_tensors(self) -> list[torch.Tensor]:
+        """The model's tensors, each of which holds the values of whichever rank it is."""
+        parts = self._replicas[0].parts
+        kinds = ('parameters', 'statistics', 'tensors')
+        found = (each for kind in kinds for each in found_in(parts, kind))
+        return [each for each in found if each is not None and not each.is_inference()]
+
+    def _take_broadcast(self) -> None:
+        if self._broadcast:
+            targets = [buffers[name].data for buffers, name, _ in self._broadcast]
+            _torch.copy_each(targets, [values for *_, values in self._broadcast])
 
     def end_iteration(self) -> None:
         self._broadcast = []

@@ -13,14 +13,17 @@ import torch
 from mmengine.optim import OptimWrapper
 from torch import nn
 
+from mmadapt import _torch
 from mmadapt._engine.patch import Patch
 from mmadapt._step.virtual_ranks import normalizers
 
 ASKS_FOR_RANKS = frozenset(('get_dist_info', 'get_world_size'))
+# One rank may call these by itself.
+QUESTIONS = ASKS_FOR_RANKS | {'get_rank', 'get_local_rank'}
 # Code that may run alone asks the first of these before it calls another.
 _WATCHED = ('is_initialized', 'get_world_size', 'all_reduce', 'all_gather', 'broadcast')
 _DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE, __name__)
-_HARMLESS = ('get_rank', 'get_local_rank', 'is_main_process', 'wrapper', 'barrier')
+_HARMLESS = ('is_main_process', 'wrapper', 'barrier')
 # SyncBatchNorm is accounted for, and mmengine asks in order to log.
 _ACCOUNTED_FOR = ('torch.', 'mmengine.', 'mmadapt.', 'mmcv.ops.sync_bn')
 _TELL_THE_WORLD_SIZE = ASKS_FOR_RANKS | {'is_distributed', 'is_initialized', 'WORLD_SIZE'}
@@ -38,19 +41,25 @@ class RankWatch:
     ) -> None:
         self._model, self._note, self.expected = model, note, {*expected, *_HARMLESS}
         # Made once, or torch.compile would compile again for each step's.
-        names = _WATCHED if torch.distributed.is_available() else ()
-        self._functions = {name: self._watched(name) for name in names}
+        self._patches: list[tuple[Any, str, Any]] = []
+        if torch.distributed.is_available():
+            # A function that was imported by name still has to look for the default group.
+            world, name = _torch.default_group_property()
+            found = vars(world)[name]
+            self._patches.append((world, name, found.getter(self._watched(found.fget, 'WORLD'))))
+            # torch.compile answers these itself, and would not get there.
+            for name in _WATCHED:
+                function = self._watched(getattr(torch.distributed, name), name)
+                self._patches.append((torch.distributed, name, function))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, function in self._functions.items():
-                stack.enter_context(Patch(torch.distributed, name, function))
+            for patch in self._patches:
+                stack.enter_context(Patch(*patch))
             yield
 
-    def _watched(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch.distributed, name)
-
+    def _watched(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         def watch(*args: Any, **kwargs: Any) -> Any:
             self._look_at(sys._getframe(1), name)  # noqa: SLF001
             return function(*args, **kwargs)
@@ -65,7 +74,8 @@ class RankWatch:
             return
         # What a preprocessor shares is a random draw, such as YOLOX's input size.
         preprocessor = getattr(self._model, 'data_preprocessor', self._model)
-        while frame is not None:
+        # The optimizer's wrapper deals with the real ranks, but it also starts the backward pass.
+        while frame is not None and not _module_of(frame).startswith('torch.autograd'):
             owner = frame.f_locals.get('self')
             if owner is preprocessor is not self._model or isinstance(owner, OptimWrapper):
                 return
