@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from mmengine.dist import all_gather_object, get_rank, get_world_size
-from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
@@ -18,7 +17,7 @@ from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._resume.hook import Resumable
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import compare_formats, no_forecast
@@ -43,7 +42,7 @@ _HEARTBEAT_SECONDS = 2.0
 
 
 @HOOKS.register_module()
-class FrameCacheHook(Hook):
+class FrameCacheHook(Resumable):
     """Decode each video once for several epochs, and keep the coming samples in a folder.
 
     Each sample of each epoch gets a random stream of its own, so the draws depend on the seed,
@@ -101,9 +100,6 @@ class FrameCacheHook(Hook):
         if any(map(decodes_video, leaf_datasets(dataset))):
             require_libraries(format)
         return Namespace(dataset, seed, format, once=for_val, match_stock=self.match_decord)
-
-    def before_train(self, runner: Runner) -> None:
-        skip_trained_batches(runner)
 
     def before_train_epoch(self, runner: Runner) -> None:
         # Not in before_train, where AutoBatchSizeHook probes the plain loaders and replaces them.

@@ -7,6 +7,8 @@ import signal
 
 import pytest
 
+import mmadapt
+from mmadapt._resume.hook import Resumable
 from tests.faults.jobs import At, Job, assert_same_weights, send
 
 HOOK = dict(type='mmadapt.OOMRecoveryHook')
@@ -27,13 +29,16 @@ def limit_files(kills=True, size=None):
     return limit
 
 
-@pytest.mark.parametrize('kills', [True, False])
-def test_the_only_checkpoint_outlives_a_write_that_fails(tmp_path, whole, kills):
-    options = dict(checkpoint=dict(max_keep_ckpts=1))
-    first = Job(tmp_path, HOOK, At(8, limit_files(kills)), **options)
+@pytest.mark.parametrize(
+    ('kills', 'has_cache_alone'), [(True, False), (False, False), (True, True)]
+)
+def test_the_only_checkpoint_outlives_a_write_that_fails(tmp_path, whole, kills, has_cache_alone):
+    cache = dict(type='mmadapt.FrameCacheHook', cache_dir=str(tmp_path / 'cache'), max_size=0)
+    hook, options = cache if has_cache_alone else HOOK, dict(checkpoint=dict(max_keep_ckpts=1))
+    first = Job(tmp_path, hook, At(8, limit_files(kills)), **options)
     assert first.codes == [-signal.SIGXFSZ if kills else 1]
     assert first.checkpoints == ['epoch_1.pth']
-    second = Job(tmp_path, HOOK, **options)
+    second = Job(tmp_path, hook, **options)
     assert_same_weights(second, whole)
     assert (second.steps[0], second.checkpoints) == (6, ['epoch_3.pth'])
     assert not list(tmp_path.glob('.*'))
@@ -111,3 +116,8 @@ def test_checkpoints_in_out_dir_are_found(tmp_path, whole):
     job = Job(tmp_path / 'work', HOOK, **options)
     assert_same_weights(job, whole)
     assert job.steps[0] == 12
+
+
+def test_every_hook_of_ours_protects_checkpoints():
+    hooks = [getattr(mmadapt, name) for name in mmadapt.__all__ if name.endswith('Hook')]
+    assert len(hooks) >= 5 and all(issubclass(hook, Resumable) for hook in hooks)
