@@ -109,7 +109,7 @@ class FaultToleranceHook(Resumable):
 
     def after_passed_batch(self, runner: Runner) -> None:
         if self._supervisor is not None:
-            self._supervisor.between_steps()
+            self._supervisor.between_steps(trains=False)
 
     def add_to_record(self, runner: Runner, record: Record) -> None:
         if self._supervisor is not None and (guard := self._supervisor.nan_guard):

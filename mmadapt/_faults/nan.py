@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from mmengine.dist import broadcast_object_list, is_main_process
+from mmengine.dist import all_reduce, broadcast_object_list, is_main_process
 from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import CheckpointLoader, Runner
 
@@ -18,7 +18,6 @@ from mmadapt._engine.optim import group_settings, groups_of, wrappers_of
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._faults.errors import FaultError
-from mmadapt._faults.meetings import Meetings
 from mmadapt._faults.report import place
 from mmadapt._recovery.report import warn
 from mmadapt._resume.newest import folders_of, newest_checkpoint, resumed_from
@@ -42,10 +41,8 @@ class NanGuard(Hook):
     priority = 'HIGH'
     batch_size_rules: ClassVar[dict[str, str]] = {}
 
-    def __init__(
-        self, model: Any, action: str, meetings: Meetings, describe_batch: Callable[[Any, int], str]
-    ) -> None:
-        self._action, self._meetings, self._describe_batch = action, meetings, describe_batch
+    def __init__(self, model: Any, action: str, describe_batch: Callable[[Any, int], str]) -> None:
+        self._action, self._describe_batch = action, describe_batch
         self.rollbacks = 0
         # Masks and the ranges of quantizers may be infinite by design.
         self._exempt = set(_non_finite(model.named_buffers()))
@@ -93,7 +90,7 @@ class NanGuard(Hook):
         if self._action == 'skip':
             self._finish_skipping(runner, news)
         spoilt = self._spoilt(runner)
-        if self._action == 'rollback' and self._meetings.highest(len(spoilt))[0]:
+        if self._action == 'rollback' and _on_any_rank(bool(spoilt)):
             self._roll_back(
                 runner, news() if spoilt else f'Another rank failed at {place(runner)}.'
             )
@@ -170,6 +167,12 @@ class NanGuard(Hook):
             f'{news} The weights go back to {paths[0]}, and the run goes on with the next batch '
             f'(rollback {self.rollbacks} of at most {MOST_ROLLBACKS}).',
         )
+
+
+def _on_any_rank(is_true: bool) -> bool:
+    count = torch.tensor([int(is_true)])
+    all_reduce(count)
+    return bool(count)
 
 
 def _bad_terms(runner: Runner, outputs: Mapping[str, Any] | None) -> list[str]:

@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import get_world_size, is_main_process
+from mmengine.dist import barrier, get_world_size, is_main_process
 from mmengine.runner import Runner
 
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
+from mmadapt._faults.agreement import Agreement
 from mmadapt._faults.deadline import Deadline
 from mmadapt._faults.errors import FaultError, Stop
 from mmadapt._faults.host_memory import HostMemory
 from mmadapt._faults.loading.bad_samples import LIST_NAME
 from mmadapt._faults.loading.loaders import Loaders
-from mmadapt._faults.meetings import Meetings
 from mmadapt._faults.nan import NanGuard
 from mmadapt._faults.options import Options
 from mmadapt._faults.report import describe_batch
@@ -50,14 +50,14 @@ class Supervisor:
         self._is_midway = False
         self._step_end: float | None = None
         self._longest_step = 0.0
-        self._meetings = Meetings()
-        self._stack.callback(self._meetings.close)
+        self._agreement = Agreement(self._own_status)
+        self._stack.callback(self._agreement.close)
         self.loaders = Loaders(runner, options, self._interrupt)
         self._stack.callback(self.loaders.close)
         self.nan_guard: NanGuard | None = None
         if options.on_nan != 'ignore':
             model = RunnerView(runner).bare_model
-            self.nan_guard = NanGuard(model, options.on_nan, self._meetings, self._describe_batch)
+            self.nan_guard = NanGuard(model, options.on_nan, self._describe_batch)
             runner.register_hook(self.nan_guard)
             self._stack.callback(runner.hooks.remove, self.nan_guard)
 
@@ -76,7 +76,7 @@ class Supervisor:
         runner, enter = self._runner, self._stack.enter_context
         if is_main_process() and self._resume.resumed_parts is None:
             Path(runner.work_dir, LIST_NAME).unlink(missing_ok=True)
-        self._signals = StopSignals(self._on_signal)
+        self._signals = StopSignals(self._on_signal, for_threads=get_world_size() > 1)
         self._stack.callback(self._signals.close)
         # The weights and the optimizer are copied to the host, and mmengine serializes them there.
         weights = sum(each.nbytes for each in runner.model.parameters())
@@ -102,14 +102,17 @@ class Supervisor:
         loader = getattr(self._runner.val_loop, 'dataloader', None)
         self.loaders.supervise(loader, is_training=False)
 
-    def between_steps(self) -> None:
+    def between_steps(self, *, trains: bool) -> None:
         if self._is_midway:
             return
         now = time.monotonic()
         if self._step_end is not None:
             self._longest_step = max(self._longest_step, now - self._step_end)
         self._step_end = now
-        self._stop_for(self._meetings.after_step(self._own_status()))
+        status = self._agreement.after_step(trains=trains)
+        if status and self._loop == 'val':
+            status = self._agreement.leave_validation(status)
+        self._stop_for(status)
 
     def _call_hook(self, call_hook: Callable[..., None], fn_name: str, **kwargs: Any) -> None:
         if fn_name not in _MIDWAY:
@@ -126,19 +129,21 @@ class Supervisor:
         result = run_iter(*args, **kwargs)
         if self._has_stepped:  # Before that, the run has not reached its normal size.
             self._watch_memory()
-        self.between_steps()
+        self.between_steps(trains=self._loop == 'train')
         return result
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         self._loop = 'val'
+        self._agreement.begin_stretch()
         metrics = run()
+        self._agreement.begin_stretch()
         self._loop = 'train'
         return metrics
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._loop != 'val' or self._is_midway:
             return evaluate(*args, **kwargs)
-        self._stop_for(self._meetings.after_loop(self._own_status()))
+        self._stop_for(self._agreement.leave_validation())
         try:
             self._is_evaluating = True
             return evaluate(*args, **kwargs)
@@ -164,8 +169,8 @@ class Supervisor:
             self._status = _SHORT_OF_MEMORY
 
     def _own_status(self) -> int:
-        if self._signals is not None and self._signals.number:
-            return 128 + self._signals.number
+        if self._signals is not None and (number := self._signals.number):
+            return 128 + number
         save_seconds = self._resume.writer.longest_seconds if self._resume.writer else 0.0
         is_late = self._deadline.is_near(self._longest_step, save_seconds)
         return _OUT_OF_TIME if is_late else self._status
@@ -183,6 +188,7 @@ class Supervisor:
     def _save_for(self, stop: Stop) -> BaseException:
         """Save the run, and return what to raise."""
         runner, together = self._runner, stop.status is not None
+        self._agreement.close()
         self.loaders.kill_workers()
         if self._is_midway:
             saved = 'No checkpoint was saved, because a hook was in the middle of its work.'
@@ -194,7 +200,7 @@ class Supervisor:
             runner.logger.error(text)
             return FaultError(text)
         runner.logger.warning(text)
-        self._meetings.highest(0)  # A launcher kills all ranks when the first one exits.
+        barrier()  # A launcher kills all ranks when the first one exits.
         runner.visualizer.close()
         return FaultError(text) if stop.status == _SHORT_OF_MEMORY else SystemExit(stop.status)
 

@@ -18,7 +18,7 @@ from mmadapt._resume.edits import Edit, check_optimizer_kinds, review_edits
 from mmadapt._resume.global_batch import check_against_plan
 from mmadapt._resume.newest import choose_checkpoint, folders_of
 from mmadapt._resume.record import Record, read_record
-from mmadapt._resume.saving import Saver, describe_run, with_parts
+from mmadapt._resume.saving import NOTHING_NEW, Saver, describe_run, with_parts
 from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._resume.taking_up import TakingUp
 from mmadapt._resume.writing import CheckpointWriter, remove_drafts
@@ -184,7 +184,7 @@ class ResumeHook(Hook):
         if self._saver is None or not self.can_save_now:
             return ''
         if self._taking_up and self._taking_up.is_behind:
-            return 'It has not trained since its checkpoint; continue from that with --resume.'
+            return NOTHING_NEW
         return self._saver.save_now(filename, loop, together=together)
 
     def _on_all_ranks(self) -> AbstractContextManager:

@@ -23,6 +23,8 @@ from mmadapt._resume.writing import CheckpointWriter
 if TYPE_CHECKING:
     from mmadapt._resume.hook import Resumable
 
+NOTHING_NEW = 'It has made no update since its checkpoint; continue from that with --resume.'
+
 
 class Saver:
     """Follows one call of ``Runner.train``.
@@ -94,15 +96,34 @@ class Saver:
 
     def save_now(self, filename: str, loop: str, *, together: bool) -> str:
         """See ``ResumeHook.save_now``."""
-        runner = self._runner
-        assert self.stop_points is not None
+        runner, points = self._runner, self.stop_points
+        assert points is not None
         if is_sharded(runner):
             return 'No checkpoint was saved, because one rank does not hold all of the state.'
-        run, points = RunnerView(runner), self.stop_points
+        if not together and points.is_window_from_checkpoint:
+            return NOTHING_NEW
+        others = points.bystanders
+        if together and others:
+            others.close()  # Its thread would outlive the store, and torch would complain.
+        if together or others is None:
+            return self._save(points, filename, loop, together)
+        is_inside = mid_epoch.is_inside_window(runner)
+        first = others.claim(others.window_start if is_inside else others.latest)
+        if first != get_rank():
+            return others.wait_until_saved() or f'Rank {first} has failed too, and saves the run.'
+        others.report_saved(text := self._save(points, filename, loop, together))
+        return text
+
+    def _save(self, points: StopPoints, filename: str, loop: str, together: bool) -> str:
+        runner = self._runner
+        run = RunnerView(runner)
         try:
             if (run.is_wrapped and not together) or not mid_epoch.is_inside_window(runner):
                 runner.model.zero_grad()  # DDP's may hold a part of a failed batch.
             release_cached_memory(run.device)
+            ranks: dict[str, Any] = {}
+            if points.bystanders and not together:  # First, as its own thread reads the model.
+                ranks = dict(ranks=points.bystanders.collect())
             points.leave_validation()
             # An iteration-based loop validates after the step, if that is due.
             is_pending = run.counts_iterations and self.validated_iter != runner.iter
@@ -110,10 +131,13 @@ class Saver:
                 self.epoch_start if loop == 'train' else None,
                 validated=loop == 'train' and not is_pending,
             )
-            ranks = gather_ranks(runner, points.draws, runner.iter) if together else {}
-            if together and get_rank():
-                return ''
+            if together:
+                ranks = gather_ranks(runner, points.draws, runner.iter)
+                if get_rank():
+                    return ''
             fields = {**point.progress, **ranks}
+            # The window may be a repeated one, which has yet to reach the average.
+            fields['ema_iter'] = max(fields.get('ema_iter', 0), self.run.ema_iter)
             with Patch(self, '_saved_fields', fields), point.position.applied(runner):
                 path = self._writer.save_from_this_rank(filename)
         except Exception as error:  # Why the run stops is the news, so this must not replace it.

@@ -1,7 +1,9 @@
-"""What the supervision of loaders relies on in torch's iterators."""
+"""What the hook relies on in torch's iterators and stores."""
 
 import inspect
 
+import pytest
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
@@ -24,3 +26,13 @@ def test_the_names_that_only_a_pinning_or_persistent_loader_has():
     assert 'self._pin_memory_thread_done_event = ' in source
     source = inspect.getsource(DataLoader.__iter__)
     assert 'self._iterator._reset(self)\n            return self._iterator' in source
+
+
+@pytest.mark.parametrize('kind', ['TCPStore', 'FileStore'])
+def test_a_store_can_be_asked_for_a_key_without_waiting_or_setting_it(tmp_path, kind):
+    arguments = ('127.0.0.1', 0, 1, True) if kind == 'TCPStore' else (str(tmp_path / 'store'), 1)
+    store = getattr(torch.distributed, kind)(*arguments)
+    assert store.compare_set('key', b'\0', b'\0') == b'\0'
+    assert store.compare_set('key', b'', b'\xfffirst') == b'\xfffirst'
+    assert store.compare_set('key', b'', b'second') == b'\xfffirst'
+    assert store.compare_set('key', b'\0', b'\0') == b'\xfffirst'

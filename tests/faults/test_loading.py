@@ -6,6 +6,8 @@ import signal
 import time
 
 import pytest
+import torch
+from mmengine.dist import get_rank
 
 from tests.faults.jobs import (
     HOOK,
@@ -110,5 +112,36 @@ def test_on_two_ranks(tmp_path):
     samples = Samples(on_read=once(tmp_path, DIE, 5, skip=1))
     job = Job(tmp_path, HOOK, ranks=2, train_dataloader=loader(samples, num_workers=1))
     assert_same_weights(job, Job(tmp_path / 'whole', ranks=2))
-    bad = Job(tmp_path / 'bad', HOOK, ranks=2, train_dataloader=loader(damaged(7)))
-    assert (bad.codes, bad.checkpoints) == ([1, 1], ['interrupted.pth'])
+
+
+def fails(rank, at_read):
+    """A data set whose files are all unreadable on one rank, from some read on."""
+
+    def on_read(_):
+        reads.append(True)
+        if rank in (None, get_rank()) and len(reads) > at_read:
+            raise OSError('truncated image')
+
+    reads = []
+    return Samples(48, on_read)
+
+
+@pytest.mark.parametrize('accumulation', [1, 4])
+def test_a_rank_that_saves_by_itself_gets_the_draws_and_statistics_of_the_other(
+    tmp_path, accumulation
+):
+    def run(folder, *hooks, train=None, val=None):
+        data = dict(train_dataloader=loader(train or Samples(48)))
+        data['train_dataloader']['sampler'].update(seed=1)
+        data.update(val_dataloader=loader(val or Samples(48), shuffle=False))
+        own_draws = At(0, lambda _: torch.manual_seed(5), rank=1)
+        hooks = (*hooks, own_draws)
+        return Job(folder, *hooks, ranks=2, accumulation=accumulation, **data)
+
+    stops = [dict(train=fails(1, 16)), dict(val=fails(1, 8)), dict(train=fails(0, 20))]
+    for stop in (*stops, dict(train=fails(None, 36))):
+        job = run(tmp_path, HOOK, **stop)
+        assert job.codes == [1, 1] and 'interrupted.pth; continue' in job.log, job.log
+    last = run(tmp_path, HOOK)
+    assert 'no random state' not in last.log
+    assert_same_weights(last, run(tmp_path / 'whole'))

@@ -1,15 +1,20 @@
 """A signal or max_time saves the run between two steps, and it then ends as it would have."""
 
+import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
+import torch
+from mmengine.dist import get_rank
 
 from mmadapt import FaultToleranceHook
 from mmadapt._core.errors import AdaptError
 from mmadapt._faults.options import parse_seconds
+from mmadapt._resume.mailbox import Mailbox
 from tests.faults import jobs
 from tests.faults.jobs import HOOK, At, Job, Samples, assert_same_weights, loader, send
 
@@ -70,6 +75,56 @@ def test_a_signal_to_one_of_two_ranks(tmp_path, accumulation):
     last = Job(tmp_path, HOOK, **options)
     assert first.steps + second.steps + last.steps == whole.steps
     assert_same_weights(last, whole)
+
+
+def test_an_ordinary_step_neither_meets_the_other_ranks_nor_asks_the_store(tmp_path):
+    def forbid(_):
+        def in_threads_only(original):
+            def call(*args):
+                assert threading.current_thread() is not threading.main_thread()
+                return original(*args)
+
+            return call
+
+        for name in ('count', 'get', 'put'):
+            setattr(Mailbox, name, in_threads_only(getattr(Mailbox, name)))
+        torch.distributed.all_reduce = torch.distributed.barrier = None
+
+    options = dict(ranks=2, train_cfg=dict(by_epoch=True, max_epochs=2, val_begin=9))
+    options.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
+    assert Job(tmp_path, HOOK, At(0, forbid), **options).codes == [0, 0]
+
+
+def test_a_signal_inside_a_long_call_costs_no_further_step(tmp_path):
+    """Python's handler runs only after that call, when the other rank is in the next step."""
+
+    def compute(_):
+        threading.Timer(0.2, TERM).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so that the sleep goes on
+        time.sleep(1.5)
+
+    def dawdle(_):
+        time.sleep(0.05)
+
+    hooks = At(1, compute, rank=1), At(1, dawdle, 'after_train_iter', rank=1)
+    job = Job(tmp_path, HOOK, *hooks, ranks=2)
+    assert (job.codes, job.steps) == ([143, 143], [0, 1])
+
+
+def test_a_vote_that_a_rank_misses_is_called_again(tmp_path):
+    def keep_the_interpreter(_):
+        ctypes.PyDLL(None).sleep(2)
+
+    options = dict(ranks=2, train_dataloader=loader(Samples(104)))
+    first = Job(tmp_path, HOOK, At(2, TERM), At(2, keep_the_interpreter, rank=1), **options)
+    assert_resumes(first, Job(tmp_path, HOOK, **options), Job(tmp_path / 'whole', **options), 143)
+
+
+def test_a_rank_that_lags_in_validation_does_not_catch_up_first(tmp_path):
+    slow = Samples(4000, on_read=lambda _: time.sleep(get_rank()))
+    stop = At(3, TERM, 'after_val_iter', rank=1)
+    job = Job(tmp_path, HOOK, stop, ranks=2, val_dataloader=dict(loader(slow), batch_size=1))
+    assert job.codes == [143, 143] and 'in validation' in job.log
 
 
 def test_ranks_with_unequal_shares_of_validation_do_not_hang(tmp_path):
