@@ -13,12 +13,12 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from mmadapt._core.rescale import Rescaled
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume import mid_epoch, other_hooks
+from mmadapt._resume import mid_epoch
 from mmadapt._resume.edits import Edit, check_optimizer_kinds, review_edits
 from mmadapt._resume.global_batch import check_against_plan
 from mmadapt._resume.newest import choose_checkpoint, folders_of
 from mmadapt._resume.record import Record, read_record
-from mmadapt._resume.saving import NOTHING_NEW, Saver, describe_run, with_parts
+from mmadapt._resume.saving import NOTHING_NEW, Saver, count_before_saving, describe_run, with_parts
 from mmadapt._resume.skip import skip_trained_batches
 from mmadapt._resume.taking_up import TakingUp
 from mmadapt._resume.writing import CheckpointWriter, remove_drafts
@@ -116,7 +116,7 @@ class ResumeHook(Hook):
             remove_drafts(folders_of(runner))
         if not has_known_loop(runner):
             return
-        other_hooks.count_before_saving(runner, self)
+        count_before_saving(runner, self)
         if loaded and not runner._resume:  # Runner.resume was called by hand.
             mid_epoch.restore_sampler_seed(runner, loaded)
         run, hooks = describe_run(runner, self.command_line), partial(_hooks, runner)
@@ -152,8 +152,7 @@ class ResumeHook(Hook):
 
     def before_val(self, runner: Runner) -> None:
         if self._saver:
-            self._saver.validated_iter = runner.iter
-            self._saver.note_draws()
+            self._saver.note_validation()
 
     def after_train(self, runner: Runner) -> None:
         if self._saver:

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, gather_object, get_rank, get_world_size
+from mmengine.dist import all_reduce, broadcast_object_list, gather_object, get_rank, get_world_size
 from mmengine.hooks import EMAHook
 from mmengine.runner import Runner
 
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume import mid_epoch
 from mmadapt._resume.draws import Draws
-from mmadapt._resume.other_hooks import hook_states
 from mmadapt._resume.record import Record
 from mmadapt._resume.stop_points import is_sharded
 
@@ -22,13 +21,15 @@ from mmadapt._resume.stop_points import is_sharded
 _MOST_GRADIENT_BYTES = 2**30
 
 
-def gather_ranks(runner: Runner, draws: Draws, iteration: int) -> dict[str, Any]:
+def gather_ranks(
+    runner: Runner, draws: Draws, changes: dict[str, Any], iteration: int
+) -> dict[str, Any]:
     """Fields for rank 0's record of the run after ``iteration`` steps. Every rank calls this."""
     if get_world_size() == 1:
         return {}
     run = RunnerView(runner)
-    own: dict[str, Any] = dict(generators=draws.to_plain(), hooks=hook_states(runner))
-    fields: dict[str, Any] = {}
+    own: dict[str, Any] = dict(generators=draws.to_plain(), changes=_unlike_first(changes))
+    fields: dict[str, Any] = dict(changes=changes)
     if not is_sharded(runner):
         own['buffers'] = {name: value.cpu() for name, value in _buffers(run).items()}
         if iteration % run.accumulation and iteration < runner.max_iters:
@@ -60,10 +61,25 @@ def take_own_part(runner: Runner, record: Record) -> Record:
         return record if get_world_size() == 1 else replace(record, generators=None)
     own = dict(record.ranks[get_rank()])
     saved = own.pop('buffers')
+    if 'changes' in own:
+        values = {p: e or record.changes['values'][p] for p, e in own['changes']['values'].items()}
+        own['changes'] = {**own['changes'], 'values': values}
     for name, buffer in _buffers(RunnerView(runner)).items():
         if name in saved and saved[name].shape == buffer.shape:
             buffer.detach().copy_(saved[name])
     return replace(record, **own, ranks=[])
+
+
+def _unlike_first(changes: dict[str, Any]) -> dict[str, Any]:
+    """With None for each value that rank 0 has too, since those can be as large as the model."""
+    own = {
+        path: {key: each for key, each in entry.items() if key not in ('outline', 'tensors')}
+        for path, entry in changes['values'].items()
+    }
+    first = [own]
+    broadcast_object_list(first)
+    values = {p: None if first[0].get(p) == own[p] else e for p, e in changes['values'].items()}
+    return {**changes, 'values': values}
 
 
 def _buffers(run: RunnerView) -> dict[str, torch.Tensor]:

@@ -40,7 +40,7 @@ class Record:
     generators: dict[str, Any] | None = None
     group_values: list[dict[str, float]] = field(default_factory=list)
     last_sampler_seed: int | None = None
-    hooks: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
     has_stopped_early: bool = False
     ranks: list[dict[str, Any]] = field(default_factory=list)
     command_line: dict[str, str] = field(default_factory=dict)

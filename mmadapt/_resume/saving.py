@@ -7,13 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mmengine.dist import get_rank, get_world_size
-from mmengine.runner import Runner
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
+from mmengine.runner import Runner, get_priority
 
 from mmadapt._engine.accumulation import iteration_counts
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
-from mmadapt._resume import mid_epoch, other_hooks
+from mmadapt._resume import mid_epoch
+from mmadapt._resume.changes.tracker import Tracker
 from mmadapt._resume.draws import Draws
 from mmadapt._resume.ranks import gather_ranks
 from mmadapt._resume.record import Record
@@ -49,16 +51,27 @@ class Saver:
         self.stop_points = StopPoints(runner) if is_followed else None
         self._runner, self._writer, self._hooks = runner, writer, hooks
         self._saved_fields: dict[str, Any] = {}
+        self.changes = Tracker(runner)
+        self._changes_before_validation: dict[str, Any] | None = None
 
     def close(self) -> None:
+        self.changes.close()
         if self.stop_points:
             self.stop_points.close()
+
+    def note_validation(self) -> None:
+        self.validated_iter = self._runner.iter
+        self.note_draws()
+        # A validation that is broken off runs again, and must find the hooks as this one did.
+        if self.stop_points and self._changes_before_validation is None:
+            self._changes_before_validation = self.changes.capture()
 
     def note_epoch(self) -> None:
         if self.stop_points:
             self.stop_points.note_epoch()
 
     def note_step(self) -> None:
+        self._changes_before_validation = None
         if self.stop_points:
             self.stop_points.note_step(self.epoch_start)
 
@@ -73,7 +86,6 @@ class Saver:
             self.run,
             validated=self.validated_iter == meta['iter'],
             last_sampler_seed=mid_epoch.sampler_seed(run.loader()),
-            hooks=other_hooks.hook_states(runner),
             has_stopped_early=bool(runner.train_loop.stop_training),
         )
         by_epoch = not run.counts_iterations
@@ -84,6 +96,8 @@ class Saver:
             record.generators = Draws(runner).to_plain()
             if run.accumulation > 1:
                 record.gradients = mid_epoch.gradients_of(run.bare_model)
+        if 'changes' not in self._saved_fields:
+            record.changes = self.changes.capture()
         record = replace(record, **self._saved_fields)
         if 'optimizer' not in checkpoint:
             record.gradients = {}
@@ -131,11 +145,12 @@ class Saver:
                 self.epoch_start if loop == 'train' else None,
                 validated=loop == 'train' and not is_pending,
             )
+            changes = (loop == 'val' and self._changes_before_validation) or self.changes.capture()
             if together:
-                ranks = gather_ranks(runner, points.draws, runner.iter)
+                ranks = gather_ranks(runner, points.draws, changes, runner.iter)
                 if get_rank():
                     return ''
-            fields = {**point.progress, **ranks}
+            fields = {**point.progress, 'changes': changes, **ranks}
             # The window may be a repeated one, which has yet to reach the average.
             fields['ema_iter'] = max(fields.get('ema_iter', 0), self.run.ema_iter)
             with Patch(self, '_saved_fields', fields), point.position.applied(runner):
@@ -150,8 +165,23 @@ class Saver:
         if get_world_size() > 1:
             # The loop counts an iteration after its hooks, and the optimizer's wrapper before.
             steps = max(iteration_counts(runner.optim_wrapper))
-            fields = gather_ranks(runner, Draws(runner), steps)
+            fields = gather_ranks(runner, Draws(runner), self.changes.capture(), steps)
         return Patch(self, '_saved_fields', fields)
+
+
+def count_before_saving(runner: Runner, caller: Hook) -> None:
+    """``save_best`` saves as validation ends, so early stopping must have seen it by then.
+
+    Only hooks before ``caller`` move, since the Runner is going through its list.
+    """
+    run = RunnerView(runner)
+    savers = [hook for hook in run.hooks(CheckpointHook) if hook.save_best]
+    for hook in run.hooks(EarlyStoppingHook) if savers else ():
+        hooks = runner.hooks
+        if hooks.index(savers[0]) < hooks.index(hook) < hooks.index(caller):
+            hooks.remove(hook)
+            hooks.insert(hooks.index(savers[0]), hook)
+            hook.priority = get_priority(savers[0].priority)
 
 
 def describe_run(runner: Runner, command_line: dict[str, str] | None) -> Record:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from mmadapt._engine.loader import index_sampler
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
-from mmadapt._resume import mid_epoch, other_hooks, schedule
+from mmadapt._resume import mid_epoch, schedule
 from mmadapt._resume.draws import spare_worker_seeds, warn_of_workers
 from mmadapt._resume.edits import SCHEDULE, Edit, log_edits
 from mmadapt._resume.global_batch import check_global_batch
@@ -46,14 +46,16 @@ class TakingUp:
         loaded = _fit_to_config(run, take_own_part(runner, loaded), present, edits)
         saver.run.ema_iter, saver.validated_iter = loaded.ema_iter, runner.iter
         self._first_sampler = _sampler(runner)
-        other_hooks.restore_hook_states(runner, loaded.hooks)
-        other_hooks.repeat_switches(runner)
+        # Where a script has built the Runner, there is no config to show its edits.
+        may_be_edited = bool(edits) or not loaded.config.get('train_cfg')
+        saver.changes.take_up(loaded.changes, may_be_edited)
         self._seed_new_sampler(loaded)
         spare_worker_seeds(runner, loaded.generators or {})
         warn_of_workers(runner, bool(loaded.batches_done))
         if run.counts_iterations or loaded.batches_done is not None:
             self._pending = loaded
         else:
+            saver.changes.restore()
             _go_on(runner, loaded)
 
     def enter_epoch(self) -> None:
@@ -61,6 +63,7 @@ class TakingUp:
         if loaded is None:
             return
         self._seed_new_sampler(loaded)
+        self._saver.changes.restore()  # Only now, as the hooks have begun this epoch a second time.
         _go_on(runner, loaded)
         # The loop loads the batches that it passes over, and those draw random numbers.
         restore = RngState().restore if loaded.generators else lambda: None
@@ -72,6 +75,7 @@ class TakingUp:
         def afterwards() -> None:
             self._is_passing_over = False
             restore()
+            self._saver.changes.restore()
             mid_epoch.set_group_values(runner, loaded.group_values)
 
         if RunnerView(runner).counts_iterations:

@@ -49,6 +49,8 @@ class Points:
 class Witness(Hook):
     """Saves what each rank really trained with, for ``witnessed`` to read."""
 
+    keeps_state_on_resume = False
+
     def __init__(self):
         self.batches, self.lrs = [], []
 

@@ -82,6 +82,8 @@ class Error(BaseMetric):
 class At(Hook):
     """Calls ``action(runner)`` on one rank, when ``event`` first comes at ``iteration``."""
 
+    keeps_state_on_resume = False
+
     def __init__(self, iteration, action, event='before_train_iter', rank=0):
         def call(runner, **_):
             if runner.iter == iteration and get_rank() == rank and not done:

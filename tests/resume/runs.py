@@ -2,6 +2,7 @@
 
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,16 +18,18 @@ from tests.batch import toys
 MODEL = dict(type=f'{__name__}.Net')
 
 
-class Net(toys.Net):
-    """Has BatchNorm and dropout, and no state that a checkpoint lacks."""
+# Apart from the model, whose state a checkpoint would bring back.
+FAULT = SimpleNamespace(stage=None)
 
-    fails_in = None
+
+class Net(toys.Net):
+    """Has BatchNorm and dropout."""
 
     def forward(self, inputs, labels, mode='tensor'):
         self.calls = 0
-        if Net.fails_in == ('forward' if mode == 'loss' else 'validation'):
+        if FAULT.stage == ('forward' if mode == 'loss' else 'validation'):
             run_out_of_memory()
-        if Net.fails_in == 'backward' and torch.is_grad_enabled():
+        if FAULT.stage == 'backward' and torch.is_grad_enabled():
             # By then every parameter has a part of this batch's gradient.
             inputs = inputs.clone().requires_grad_()
             inputs.register_hook(run_out_of_memory)
@@ -51,7 +54,7 @@ class Stop(Hook):
         if runner.iter >= self.iteration:
             if self.how == 'kill':
                 raise KilledError
-            Net.fails_in = self.how
+            FAULT.stage = self.how
 
 
 class Run(toys.Run):
@@ -70,7 +73,7 @@ class Run(toys.Run):
                 with pytest.raises(KilledError if stop[0] == 'kill' else OOMRecoveryError):
                     self.runner.train()
         finally:
-            Net.fails_in = None
+            FAULT.stage = None
             stop_train_workers(self.runner)
 
     @property

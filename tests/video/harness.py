@@ -236,6 +236,8 @@ def disk_usage(folder):
 
 
 class AfterEachIteration(Hook):
+    keeps_state_on_resume = False
+
     def __init__(self, action):
         self.action = action
 
