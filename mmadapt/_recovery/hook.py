@@ -142,13 +142,20 @@ class OOMRecoveryHook(Resumable):
 
     def _protect_metrics(self, runner: Runner, loop: str, batch_idx: int) -> None:
         for metric in getattr(getattr(runner, f'{loop}_evaluator'), 'metrics', ()):
-            retry = partial(self._retry_metric, runner, loop, metric)
+            retry = partial(self._retry_metric, runner, loop, batch_idx, metric)
             wrap_next_call(metric, 'process', Layer.RETRY, retry)
             stop = partial(self._stop_on_failure, runner, loop, batch_idx)
             wrap_next_call(metric, 'process', Layer.STOP, stop)
 
     def _retry_metric(
-        self, runner: Runner, loop: str, metric: Any, process: Any, *args: Any, **kwargs: Any
+        self,
+        runner: Runner,
+        loop: str,
+        batch_idx: int,
+        metric: Any,
+        process: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         loader = RunnerView(runner).loader(loop)
         step = MetricStep(runner.model, metric, process, (args, kwargs), loader)
@@ -158,6 +165,7 @@ class OOMRecoveryHook(Resumable):
             result = self._run(step, backoff, 'exact')
         except _GaveUpError as error:
             raise _GaveUpError(f'in {step.name}, {error}', step, error.retries) from None
+        _report_cpu(runner, loop, batch_idx, step, step.name)
         if backoff.plan is not None and backoff.plan.splits and not was_split:
             size = backoff.plan.piece_size
             report.warn(
@@ -209,6 +217,7 @@ class OOMRecoveryHook(Resumable):
         backoff = self._backoffs[loop, step.has_activations]
         before = backoff.plan
         result = self._run(step, backoff, self.remedy)
+        _report_cpu(runner, loop, batch_idx, step, 'the model')
         if step.batch_backup is not None and step.batch_backup.lost_a_tensor():
             self._back_up_batch = partial(BatchBackup, copy_large=True)
         if backoff.plan is not None or before is not None:
@@ -304,6 +313,18 @@ def add_recovery(runner: Runner, remedy: str, memory_limit: int | None, *, is_la
             hook.before_run(runner)
     elif remedy == 'exact':
         hooks[0].remedy = remedy
+
+
+def _report_cpu(runner: Runner, loop: str, batch_idx: int, step: Step, what: str) -> None:
+    for position in step.on_cpu:
+        samples = report.describe_samples(
+            step.batch, position, RunnerView(runner).loader(loop), batch_idx
+        )
+        report.warn(
+            runner,
+            f'The device has no room for {what} at {_place(runner, loop, batch_idx)}, so it ran '
+            f'on the CPU, which rounds differently. {samples}',
+        )
 
 
 def _save(runner: Runner, loop: str, weights_intact: bool) -> str:

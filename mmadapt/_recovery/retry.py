@@ -17,7 +17,7 @@ from mmadapt._core.plan import WHOLE, Remedy, StepPlan
 from mmadapt._memory.limit import release_cached_memory
 from mmadapt._memory.oom import RemedyError, is_from_backend, is_out_of_memory
 from mmadapt._recovery.backoff import Backoff
-from mmadapt._recovery.steps.base import SplitFirstError, Stage, Step
+from mmadapt._recovery.steps.base import FailedOnCpuError, SplitFirstError, Stage, Step
 from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._step.errors import CannotRecoverError, StartOverError
 from mmadapt._step.remedies import stronger_remedies
@@ -60,7 +60,7 @@ class Retries:
         self._remedy = remedy
         self._obstacle: str | None = None
         """Why the batch cannot be split."""
-        self._exact_tries = 0
+        self._exact_tries, self._most_failures = 0, MOST_ATTEMPTS
         self._failed_remedies: set[tuple[Remedy, ...]] = set()
         self._lone_failures: list[int | None] = []
 
@@ -74,6 +74,9 @@ class Retries:
             in_pieces = plan.splits or (self._remedy == 'split' and self.plan is not None)
             try:
                 result = step.attempt(plan, in_pieces)
+            except FailedOnCpuError as error:
+                self.culprit, self.error = step.samples.start if step.samples else None, error
+                raise
             except CannotRecoverError as error:
                 verdict = str(error)
             except StartOverError as error:
@@ -109,7 +112,20 @@ class Retries:
             step.check_retry()
             self._obstacle = self._obstacle or verdict
             count = self._count()
-            self.plan = self._next_plan(plan, count)
+            try:
+                self.plan = self._next_plan(plan, count)
+            except CannotRecoverError:
+                if not self._fall_back_to_cpu():
+                    raise
+
+    def _fall_back_to_cpu(self) -> bool:
+        position = None if self._obstacle else self.culprit
+        if not self._step.fall_back_to_cpu(position):
+            return False
+        self.plan = None if position is None else StepPlan(piece_size=1, split_first=True)
+        self.culprit, self._lone_failures = None, []
+        self._most_failures = self.failures + MOST_ATTEMPTS
+        return True
 
     def _count(self) -> int:
         """The samples in the batch, or 0 if they cannot be told apart."""
@@ -200,7 +216,7 @@ class Retries:
             if position is None:
                 raise CannotRecoverError('there is no room even before the first sample')
             raise CannotRecoverError('one sample alone does not fit')
-        if self.failures >= MOST_ATTEMPTS:
+        if self.failures >= self._most_failures:
             self.culprit = position
             raise CannotRecoverError(f'{self.failures} attempts failed, down to one sample alone')
         return replace(plan, piece_size=1, split_first=True)

@@ -205,6 +205,26 @@ class Deep(Toy):
         return x.repeat(2**17, 1, 1)
 
 
+def test_a_validation_sample_that_never_fits_runs_on_the_cpu(tmp_path):
+    class Greedy(Toy):
+        def __init__(self, too_large):
+            super().__init__(norm=True)
+            self.too_large, self.scales = too_large, (torch.ones(6, device=CUDA),)
+
+        def forward(self, inputs, data_samples, mode):
+            inputs = torch.stack(inputs) * self.scales[0]
+            is_too_large = any(sample.index in self.too_large for sample in data_samples)
+            if mode == 'predict' and inputs.is_cuda and is_too_large:
+                allocate(2 * torch.cuda.mem_get_info()[1])
+            return super().forward(inputs, data_samples, mode)
+
+    runs = [train(tmp_path, Greedy(each), **toy.evaluation('val')) for each in ((), (3, 8))]
+    assert len(runs[1].trace.said('ran on the CPU')) == 2 * 4
+    assert largest_difference(*runs) == 0
+    assert runs[1].val() == pytest.approx(runs[0].val(), abs=1e-5)
+    assert runs[1].model.scales[0].is_cuda and runs[1].model.data_preprocessor.device.type == 'cuda'
+
+
 class Lambda(nn.Module):
     def __init__(self, function):
         super().__init__()

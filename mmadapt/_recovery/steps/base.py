@@ -15,6 +15,8 @@ from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import unwrap_model
+from mmadapt._memory.oom import is_out_of_memory
+from mmadapt._recovery.steps import on_cpu
 from mmadapt._state.backup import BatchBackup, ModuleBackup
 from mmadapt._state.rng import RngState
 from mmadapt._step.errors import CannotRecoverError
@@ -41,6 +43,10 @@ class Stage(enum.IntEnum):
 
 class SplitFirstError(Exception):
     """The preprocessor's output cannot be split, so its input must be."""
+
+
+class FailedOnCpuError(CannotRecoverError):
+    """What did not fit the device does not run on the CPU either."""
 
 
 class Step:
@@ -70,6 +76,8 @@ class Step:
         self.stage = Stage.PREPARING
         self.samples: range | None = None
         """The micro-batch in progress."""
+        self.on_cpu: list[int | None] = []
+        """The positions of the samples that run on the CPU. None stands for the whole batch."""
         self.batch_backup: BatchBackup | None = None
         self._call = call
         self._loader = loader
@@ -84,6 +92,10 @@ class Step:
     @property
     def has_activations(self) -> bool:
         """Whether there is anything for an exact remedy to act on."""
+        return False
+
+    def fall_back_to_cpu(self, position: int | None) -> bool:
+        """Have later attempts run this sample on the CPU. Returns whether that is a change."""
         return False
 
     def attempt(self, plan: StepPlan, in_pieces: bool) -> Any:
@@ -171,10 +183,39 @@ def _unchanged(data: Any, training: bool = False) -> Any:
 class EvalStep(Step):
     """A call of ``val_step`` or ``test_step``."""
 
+    def fall_back_to_cpu(self, position: int | None) -> bool:
+        is_new = position not in self.on_cpu and None not in self.on_cpu
+        if is_new and on_cpu.tensor_on_device(self._to_move(self.batch)) is not None:
+            self.on_cpu.append(position)
+            return True
+        return False
+
+    def _to_move(self, batch: Any) -> Any:
+        """The model's preprocessor then leaves the batch on the CPU."""
+        return self.module
+
+    def _call_where_it_fits(self, batch: Any) -> Any:
+        position = self.samples.start if self.samples else None
+        if position not in self.on_cpu:
+            return self._call(batch)
+        try:
+            with on_cpu.on_cpu(self._to_move(batch)):
+                outputs = self._call(batch)
+        except CannotRecoverError:
+            raise
+        except Exception as error:
+            problem = 'the host has no room' if is_out_of_memory(error) else f'it fails: {error}'
+            raise FailedOnCpuError(
+                f'it does not fit the device, and on the CPU {problem}'
+            ) from error
+        # Predictions stay, since they may be what was too large. Tensors are joined, though.
+        like = on_cpu.tensor_on_device(self.module) if torch.is_tensor(outputs) else None
+        return outputs if like is None else on_cpu.to_device(outputs, like)
+
     def _run_whole(self) -> Any:
         self.stage = Stage.COMPUTING
         with self._limit(), self._transcript.following():
-            outputs = self._call(self.batch)
+            outputs = self._call_where_it_fits(self.batch)
         self._transcript.check_caught_up()
         return outputs
 
@@ -183,4 +224,5 @@ class EvalStep(Step):
 
     def _run_in_pieces(self, plan: StepPlan) -> Any:
         with self._limit(), self._transcript.following():
-            return join_predictions(*self._each_piece(plan, lambda piece, _: self._call(piece)))
+            pieces = self._each_piece(plan, lambda piece, _: self._call_where_it_fits(piece))
+            return join_predictions(*pieces)

@@ -45,6 +45,9 @@ class MetricStep(EvalStep):
         if self._results is not None and not self._results.is_complete:
             raise CannotRecoverError(f'what {type(self._metric).__name__} holds cannot be put back')
 
+    def _to_move(self, batch: Any) -> Any:
+        return batch
+
     def count(self) -> int:
         args, kwargs = self.batch
         if kwargs or len(args) != 2 or not isinstance(args[1], list):
@@ -59,7 +62,8 @@ class MetricStep(EvalStep):
         self.stage = Stage.COMPUTING
         with self._transcript.following(), self._transcript.silence():
             for self.samples, piece in zip(ranges, pieces):
-                self._call(((piece, predictions[self.samples.start : self.samples.stop]), {}))
+                own = predictions[self.samples.start : self.samples.stop]
+                self._call_where_it_fits(([piece, own], {}))
                 self._transcript.check_silence()
         self.samples = None
 
