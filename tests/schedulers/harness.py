@@ -100,6 +100,8 @@ class OneOptimizerPerLayer:
 
 
 class RecordLR(Hook):
+    keeps_state_on_resume = False
+
     def __init__(self):
         self.rows = []
 

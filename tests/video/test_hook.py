@@ -145,11 +145,8 @@ def test_a_resumed_run_sees_what_an_uninterrupted_one_does(by_epoch, seed, clips
         crashed.train()
     resumed = train(tmp_path, dataset, [hook], resume=True, **options)
     options.update(seed=crashed.seed)
-    whole = seen(train(tmp_path / 'whole', dataset, [cache_hook(tmp_path, 0)], **options))[24:]
-    # With no fixed seed, mmengine shuffles a resumed run afresh.
-    assert (
-        seen(resumed) == whole if seed else sorted(seen(resumed), key=str) == sorted(whole, key=str)
-    )
+    whole = seen(train(tmp_path / 'whole', dataset, [cache_hook(tmp_path, 0)], **options))
+    assert seen(resumed) == whole  # The model's list of what it has seen is resumed too.
     assert counts(resumed)['hits'] >= VIDEOS
 
 

@@ -141,7 +141,8 @@ class Picture:
             named = objects.held_by_callable(value)
         else:
             named = {**_attributes(value), **objects.slot_values(value)}
-            classes = (c for c in objects.own_classes(type(value)) if id(c) not in self._homes)
+            kind: Any = type(value)
+            classes = (c for c in objects.own_classes(kind) if id(c) not in self._homes)
             named.update({f'<{each.__qualname__}>': each for each in classes})
         return [(f'.{name}', name, member) for name, member in named.items()]
 
