@@ -21,7 +21,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.paths import expand_path
 from mmadapt._core.recipe import hook_specs, type_name
 from mmadapt._faults.hook import is_fault_tolerance
-from mmadapt._faults.options import parse_seconds
+from mmadapt._faults.options import parse_max_time
 from mmadapt._resume.newest import checkpoint_folders, newest_checkpoint
 
 
@@ -84,7 +84,7 @@ def configure(args: argparse.Namespace) -> Config:
 
 
 def _set_max_time(cfg: Config, max_time: str) -> None:
-    parse_seconds(max_time, '--max-time')
+    parse_max_time(max_time, '--max-time')
     hooks: list[Any] = [spec for _, spec in hook_specs(cfg) if is_fault_tolerance(spec)]
     for hook in hooks:
         hook['max_time'] = max_time

@@ -11,12 +11,17 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.sizes import is_unset
 
 _ON_NAN = ('stop', 'skip', 'rollback', 'ignore')
-_NUMBER = r'(\d+(?:\.\d+)?)'
+_NUMBER = r'(\d+(?:\.\d+)?(?:e\+?\d+)?)'
+_UNITS = ('d|days?', 'h|hrs?|hours?', 'm|mins?|minutes?', 's|secs?|seconds?')
+# Each gives days, hours, minutes and seconds.
 _DURATIONS = (
-    re.compile(rf'(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?'),
-    re.compile(r'(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)'),
+    re.compile(''.join(rf'(?:{_NUMBER} ?(?:{unit}),? *)?' for unit in _UNITS)),
+    re.compile(r'(?:(\d+)(?:[-:]| days?, ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)'),
+    re.compile(r'(\d+)-(\d+)(?::([0-5]\d))?()'),  # as in Slurm
     re.compile(rf'()()(){_NUMBER}'),
 )
+# Other tools read a bare number as hours or minutes, and no job is meant to be this short.
+_LEAST_BARE_MAX_TIME = 300
 
 
 @dataclass(frozen=True)
@@ -36,27 +41,48 @@ class Options:
             raise AdaptError(
                 f"on_nan={on_nan!r} is unknown. Give 'stop', 'skip', 'rollback' or 'ignore'."
             )
-        if not str(max_bad_samples).isdecimal():
-            raise AdaptError(f'max_bad_samples={max_bad_samples!r} must be a whole number from 0.')
         is_auto = str(worker_timeout).strip().lower() == 'auto'
         return cls(
-            parse_seconds(max_time, 'max_time'),
+            parse_max_time(max_time, 'max_time'),
             on_nan.strip().lower(),
-            int(max_bad_samples),
+            _parse_count(max_bad_samples, 'max_bad_samples'),
             None if is_auto else parse_seconds(worker_timeout, 'worker_timeout'),
         )
 
 
+def parse_max_time(value: Any, option: str) -> float:
+    seconds = parse_seconds(value, option)
+    if seconds < _LEAST_BARE_MAX_TIME and re.fullmatch(_NUMBER, text := str(value).strip()):
+        raise AdaptError(
+            f"{option}={text} would be {text} seconds. Give its unit: '{text}h', '{text}m' or "
+            f"'{text}s'."
+        )
+    return seconds
+
+
 def parse_seconds(value: Any, option: str) -> float:
-    """Infinite for None. ``'11:30'`` is refused, since Slurm reads that as minutes and seconds."""
-    if is_unset(value):
+    """Infinite for None. A ``timedelta`` prints as one of the forms, and so may be given too."""
+    text = str(value).strip().lower()
+    if is_unset(value) or text in ('inf', 'infinite', 'unlimited'):
         return math.inf
     for pattern in _DURATIONS:
-        if match := pattern.fullmatch(str(value).strip().lower()):
+        if match := pattern.fullmatch(text):
             parts = zip(match.groups(), (86400, 3600, 60, 1))
             if seconds := sum(float(part or 0) * unit for part, unit in parts):
                 return seconds
+    if match := re.fullmatch(r'(\d+):([0-5]\d)', text):
+        raise AdaptError(
+            f"{option}={value!r} is not a length of time that all read alike: Slurm means minutes "
+            f"and seconds by it. Give '{match[1]}h{match[2]}m' or '{match[1]}m{match[2]}s'."
+        )
     raise AdaptError(
-        f"{option}={value!r} is not a length of time. Give '11h30m', '11:30:00' or a number of "
-        'seconds above 0.'
+        f"{option}={value!r} is not a length of time. Give '11h30m', '11:30:00', a number of "
+        'seconds above 0, or None for no limit.'
     )
+
+
+def _parse_count(value: Any, option: str) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(_NUMBER, text) or not float(text).is_integer():
+        raise AdaptError(f'{option}={value!r} must be a number of samples, such as 0 or 20.')
+    return int(float(text))

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -181,7 +182,8 @@ class Supervisor:
         if status == _SHORT_OF_MEMORY:
             raise Stop('Host memory is running out.', status)
         if status == _OUT_OF_TIME:
-            raise Stop('max_time is nearly over.', status)
+            limit = timedelta(seconds=round(self._options.max_time))
+            raise Stop(f'max_time ({limit}) is nearly over.', status)
         if status:
             raise Stop(f'Received {signal.Signals(status - 128).name}.', status)
 

@@ -1,11 +1,13 @@
 """A signal or max_time saves the run between two steps, and it then ends as it would have."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from mmengine.dist import get_rank
 
 from mmadapt import FaultToleranceHook
 from mmadapt._core.errors import AdaptError
-from mmadapt._faults.options import parse_seconds
+from mmadapt._faults.options import parse_max_time
 from mmadapt._resume.mailbox import Mailbox
 from tests.faults import jobs
 from tests.faults.jobs import HOOK, At, Job, Samples, assert_same_weights, loader, send
@@ -222,17 +224,27 @@ def test_nothing_is_left_behind(tmp_path):
     assert 'toy/error' in runner.val()
 
 
-@pytest.mark.parametrize('text', ['11h30m', '11:30:00', '0-11:30:00', 41400, '41400', '11.5h'])
+@pytest.mark.parametrize('text', [
+*('11h30m', '11:30:00', 41400, '41400', 4.14e4, '4.14e4', '11.5h', '11H 30M', '690min'),
+*('11 hours, 30 minutes', '0-11:30:00', '0-11:30', '00:11:30:00', timedelta(hours=11.5)),
+])
 def test_lengths_of_time(text):
-    assert parse_seconds(text, 'max_time') == 41400
+    assert parse_max_time(text, 'max_time') == 41400
+
+
+def test_days_and_no_limit():
+    for text in ('2d', '2 days', '2-0', '2-00:00:00', '48:00:00', timedelta(days=2)):
+        assert parse_max_time(text, 'max_time') == 2 * 86400
+    for text in (None, 'None', 'UNLIMITED', math.inf):
+        assert parse_max_time(text, 'max_time') == math.inf
 
 
 @pytest.mark.parametrize(
     'option',
     [
-        *(dict(max_time=value) for value in ('11:30', 0, -1, '', True)),
+        *(dict(max_time=value) for value in ('11:30', 0, -1, '', True, 12, '0.5')),
         dict(on_nan=None),
-        dict(max_bad_samples=-1),
+        *(dict(max_bad_samples=value) for value in (-1, 0.01, '1%', None)),
         dict(worker_timeout='soon'),
     ],
 )
