@@ -26,7 +26,7 @@ Gap = tuple[int, int]
 
 
 class Agreement:
-    """Its methods return the exit status with which to stop now, or 0.
+    """``after_step`` and ``leave_validation`` return the exit status with which to stop, or 0.
 
     Args:
         own_status: The status with which this rank wants to stop, or 0. A thread calls it too.
@@ -46,6 +46,10 @@ class Agreement:
     def close(self) -> None:
         if self._mailbox is not None:
             self._mailbox.close()
+
+    def status(self) -> int:
+        """What this rank or the vote wants, wherever the ranks stand. It stops nothing yet."""
+        return self._own_status() or (self._agreed[1] if self._agreed else 0)
 
     def begin_stretch(self) -> None:
         """Before and after validation, in which the ranks may take different numbers of steps."""

@@ -72,7 +72,7 @@ def parse_seconds(value: Any, option: str) -> float:
                 return seconds
     if match := re.fullmatch(r'(\d+):([0-5]\d)', text):
         raise AdaptError(
-            f"{option}={value!r} is not a length of time that all read alike: Slurm means minutes "
+            f'{option}={value!r} is not a length of time that all read alike: Slurm means minutes '
             f"and seconds by it. Give '{match[1]}h{match[2]}m' or '{match[1]}m{match[2]}s'."
         )
     raise AdaptError(

@@ -7,7 +7,6 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 _NUMBERS = [getattr(signal, n) for n in ('SIGTERM', 'SIGUSR1', 'SIGINT') if hasattr(signal, n)]
@@ -25,14 +24,13 @@ class StopSignals:
     """Handles them from construction until ``close``.
 
     Args:
-        on_signal: Called in the handler, and so anywhere in the main thread.
         for_threads: Whether another thread reads ``number``. It then learns of a signal while the
             main thread is still inside a long call, such as a backward pass.
     """
 
-    def __init__(self, on_signal: Callable[[], None], *, for_threads: bool = False) -> None:
+    def __init__(self, *, for_threads: bool = False) -> None:
         self._number = 0
-        self._on_signal, self._pid = on_signal, os.getpid()
+        self._pid = os.getpid()
         self._first_seen: dict[int, float] = {}
         self._earlier: dict[int, Any] = {}
         for number in _NUMBERS if is_main_thread() else ():
@@ -58,7 +56,6 @@ class StopSignals:
         if number == signal.SIGINT and since > _SAME_PRESS_SECONDS:
             raise KeyboardInterrupt
         self._number = self._number or number
-        self._on_signal()
 
     def close(self) -> None:
         """Put the earlier handlers back. A user's own runs only now, since it may well exit."""

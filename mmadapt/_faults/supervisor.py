@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import signal
 import time
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.dist import barrier, get_world_size, is_main_process
+from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.runner import Runner
 
 from mmadapt._engine.patch import Patch
@@ -45,8 +48,8 @@ class Supervisor:
         self._signals: StopSignals | None = None
         self._deadline = Deadline(options.max_time)
         self._loop = 'train'
-        self._status = 0
-        self._is_evaluating = self._has_stepped = False
+        self._status = self._broken_off = 0
+        self._has_stepped = False
         # Set while hooks finish a step or an epoch. One of them may load batches, or validate.
         self._is_midway = False
         self._step_end: float | None = None
@@ -77,7 +80,7 @@ class Supervisor:
         runner, enter = self._runner, self._stack.enter_context
         if is_main_process() and self._resume.resumed_parts is None:
             Path(runner.work_dir, LIST_NAME).unlink(missing_ok=True)
-        self._signals = StopSignals(self._on_signal, for_threads=get_world_size() > 1)
+        self._signals = StopSignals(for_threads=get_world_size() > 1)
         self._stack.callback(self._signals.close)
         # The weights and the optimizer are copied to the host, and mmengine serializes them there.
         weights = sum(each.nbytes for each in runner.model.parameters())
@@ -145,18 +148,28 @@ class Supervisor:
         if self._loop != 'val' or self._is_midway:
             return evaluate(*args, **kwargs)
         self._stop_for(self._agreement.leave_validation())
-        try:
-            self._is_evaluating = True
-            return evaluate(*args, **kwargs)
-        finally:
-            self._is_evaluating = False
+        self._broken_off = 0
+        with ExitStack() as stack:
+            if get_world_size() == 1:
+                evaluate = partial(self._unless_stopping, evaluate)
+            else:
+                for metric in _computed_on_one_rank(self._runner.val_evaluator):
+                    compute = partial(self._unless_stopping, metric.compute_metrics)
+                    stack.enter_context(Patch(metric, 'compute_metrics', compute))
+            metrics = evaluate(*args, **kwargs)
+        self._stop_for(self._agreement.leave_validation(self._broken_off))
+        return metrics
 
-    def _on_signal(self) -> None:
-        if self._is_evaluating:  # That can take minutes, and changes nothing that is saved.
-            self._interrupt()
+    def _unless_stopping(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A metric can take minutes, and changes nothing that is saved."""
+        if not self._agreement.status():
+            with self.loaders.watchdog.breaking_off(self._agreement.status):
+                return compute(*args, **kwargs)
+        self._broken_off = self._agreement.status()
+        return {}
 
     def _interrupt(self) -> None:
-        """A lone rank need not wait for a batch or a metric. Others would wait for this one."""
+        """A lone rank need not wait for a batch. Others would wait for this one."""
         if get_world_size() == 1 and self._signals is not None and not self._is_midway:
             self._stop_for(self._own_status())
 
@@ -204,6 +217,7 @@ class Supervisor:
         runner.logger.warning(text)
         barrier()  # A launcher kills all ranks when the first one exits.
         runner.visualizer.close()
+        atexit.register(gc.freeze)  # The last collection takes a second, of a short grace period.
         return FaultError(text) if stop.status == _SHORT_OF_MEMORY else SystemExit(stop.status)
 
     def _describe_batch(self, batch: Any, batch_idx: int) -> str:
@@ -211,3 +225,9 @@ class Supervisor:
         if (keys := self.loaders.last_training_batch) is not None:
             return describe_batch(loader.dataset, keys)
         return describe_samples(batch, None, loader, batch_idx)
+
+
+def _computed_on_one_rank(evaluator: Any) -> list[BaseMetric]:
+    """mmengine computes these on rank 0 alone, and the other ranks take whatever that returns."""
+    metrics = evaluator.metrics if type(evaluator).evaluate is Evaluator.evaluate else []
+    return [each for each in metrics if getattr(type(each), 'evaluate', 0) is BaseMetric.evaluate]

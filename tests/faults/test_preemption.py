@@ -152,6 +152,21 @@ def test_neither_a_metric_nor_a_batch_is_waited_for(tmp_path, whole):
     assert_same_weights(Job(tmp_path, HOOK), whole)
 
 
+def test_a_signal_to_another_rank_breaks_the_metric_off(tmp_path):
+    class Slow(jobs.Error):
+        def compute_metrics(self, results):
+            time.sleep(600)
+
+    def later(_):
+        threading.Timer(0.5, TERM).start()
+
+    options = dict(ranks=2, checkpoint=dict(save_best='toy/error', rule='less'))
+    stop = At(3, later, 'before_val', rank=1)
+    first = Job(tmp_path, HOOK, stop, val_evaluator=dict(type=Slow), **options)
+    assert 'in validation' in first.log
+    assert_resumes(first, Job(tmp_path, HOOK, **options), Job(tmp_path / 'whole', **options), 143)
+
+
 def test_a_signal_while_trained_batches_are_passed_over(tmp_path, whole):
     first = Job(tmp_path, HOOK, At(9, TERM))
     second = Job(tmp_path, HOOK, train_dataloader=loader(Samples(on_read=TERM)))
@@ -224,10 +239,13 @@ def test_nothing_is_left_behind(tmp_path):
     assert 'toy/error' in runner.val()
 
 
-@pytest.mark.parametrize('text', [
-*('11h30m', '11:30:00', 41400, '41400', 4.14e4, '4.14e4', '11.5h', '11H 30M', '690min'),
-*('11 hours, 30 minutes', '0-11:30:00', '0-11:30', '00:11:30:00', timedelta(hours=11.5)),
-])
+@pytest.mark.parametrize(
+    'text',
+    [
+        *('11h30m', '11:30:00', 41400, '41400', 4.14e4, '4.14e4', '11.5h', '11H 30M', '690min'),
+        *('11 hours, 30 minutes', '0-11:30:00', '0-11:30', '00:11:30:00', timedelta(hours=11.5)),
+    ],
+)
 def test_lengths_of_time(text):
     assert parse_max_time(text, 'max_time') == 41400
 

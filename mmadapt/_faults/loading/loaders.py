@@ -44,7 +44,7 @@ class Loaders:
 
     def __init__(self, runner: Runner, options: Options, interrupt: Callable[[], None]) -> None:
         self._runner, self._options, self._interrupt = runner, options, interrupt
-        self._watchdog = Watchdog()
+        self.watchdog = Watchdog()
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._iterators: weakref.WeakSet[SupervisedIterator] = weakref.WeakSet()
 
@@ -60,7 +60,7 @@ class Loaders:
             return
         most = self._options.max_bad_samples if is_training else None
         care = Care(
-            Patience(self._watchdog, self._options.worker_timeout, self._interrupt),
+            Patience(self.watchdog, self._options.worker_timeout, self._interrupt),
             BadSamples(self._runner, loader.dataset, most),
             partial(warn, self._runner),
         )
@@ -110,7 +110,7 @@ class Loaders:
             iterator.kill_workers()
 
     def close(self) -> None:
-        self._watchdog.close()
+        self.watchdog.close()
         for loader in self._loaders:
             loader.__class__ = loader.stock
 

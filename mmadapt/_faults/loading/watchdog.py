@@ -1,4 +1,4 @@
-"""Breaking off a wait for workers.
+"""Breaking off a wait for workers, or a metric.
 
 A worker that dies in the middle of a message leaves the reader blocked, whatever its timeout. Only
 an exception from a signal handler ends that wait, and the iterator is of no use afterwards.
@@ -9,14 +9,18 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mmadapt._faults.loading import torch_workers
 from mmadapt._faults.signals import is_main_thread
 
 _TICK_SECONDS = 0.1
+
+
+class _BrokenOff(BaseException):
+    pass
 
 
 class Watchdog:
@@ -30,6 +34,7 @@ class Watchdog:
     def __init__(self) -> None:
         self.check: Callable[[], None] | None = None
         self.waited_seconds = 0.0
+        self._is_due: Callable[[], Any] | None = None
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         if is_main_thread() and os.name == 'posix':
@@ -37,6 +42,21 @@ class Watchdog:
             self._earlier = signal.signal(signal.SIGCHLD, self._handle)
             self._thread = threading.Thread(target=self._tick, name='mmadapt-watchdog', daemon=True)
             self._thread.start()
+
+    @contextmanager
+    def breaking_off(self, is_due: Callable[[], Any]) -> Iterator[None]:
+        """Leave the block as soon as ``is_due``. Until then it is not disturbed by ticks."""
+
+        def check() -> None:
+            if is_due():
+                raise _BrokenOff
+
+        with suppress(_BrokenOff):
+            try:
+                self._is_due, self.check = is_due, check
+                yield
+            finally:
+                self._is_due = self.check = None
 
     def _handle(self, number: int, frame: Any) -> None:
         # torch's handler raises for a dead worker, which could be in the middle of an update.
@@ -50,7 +70,8 @@ class Watchdog:
 
     def _tick(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            if self.check is not None:
+            is_due = self._is_due
+            if self.check is not None and (is_due is None or is_due()):
                 self.waited_seconds += _TICK_SECONDS
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 

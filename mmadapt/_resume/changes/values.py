@@ -51,6 +51,8 @@ class Packed:
         return zlib.crc32(ascii(self._outline).encode())
 
     def checksum(self) -> int:
+        if not self._blocks:
+            return self.outline_sum
         tensors = [each for each in self._blocks if isinstance(each, torch.Tensor)]
         arrays = [each for each in self._blocks if isinstance(each, np.ndarray)]
         sums = [*checksums(tensors).tolist(), *(zlib.crc32(_bytes_of(each)) for each in arrays)]
