@@ -34,6 +34,10 @@ class Late(Net):
             output['loss'] = losses.topk(len(losses) // 2).values.mean()
         elif self.then == 'cap':
             output['loss_cap'] = self.head(logits[: 6 if is_late else None]).mean() * 0
+        elif self.then == 'low cap':  # Every piece reaches it, so all do the same work.
+            output['loss_cap'] = self.head(logits[: 2 if is_late else None]).mean() * 0
+        elif self.then == 'constant':
+            output['loss'] = output['loss'] + self.head(torch.ones(5, 3)).mean()
         elif self.then == 'noise':
             output['loss'] = (losses * torch.rand(len(losses))).mean()
         elif self.then == 'gather' and is_late:
@@ -57,7 +61,7 @@ def late(then, piece_size=None, **model):
 
 
 @pytest.mark.parametrize('piece_size', [8, 16])
-@pytest.mark.parametrize('then', ['sum', 'hardest', 'cap'])
+@pytest.mark.parametrize('then', ['sum', 'hardest', 'cap', 'low cap'])
 def test_a_larger_piece_gives_way_to_the_recipes_once_they_differ(tmp_path, then, piece_size):
     run = Run(late(then, piece_size), tmp_path / 'larger')
     assert run.log.count("From here on, the run takes the recipe's pieces of 4") == 1
@@ -75,7 +79,7 @@ def test_auto_goes_back_for_good_also_when_it_resumes(tmp_path, clock):  # noqa:
     torch.testing.assert_close(resumed.weights(), run.weights(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize('then', ['nothing', 'noise'])
+@pytest.mark.parametrize('then', ['nothing', 'noise', 'constant'])
 def test_batch_norm_and_noise_are_no_difference_and_the_check_leaves_no_trace(tmp_path, then):
     run, cfg = Run(late(then, 16, norm='BN'), tmp_path / 'checked'), late(then, norm='BN')
     assert 'pieces of' not in run.log.lower()

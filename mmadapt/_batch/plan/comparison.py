@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ import torch
 from torch import nn
 
 from mmadapt._batch.probe.losses import Losses, Terms, turn_off_dropout
+from mmadapt._batch.probe.prepared import preprocessed_once
 from mmadapt._engine.patch import Patch
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import TensorCopies
 from mmadapt._step.errors import CannotRecoverError
-from mmadapt._step.micro_batches import UnsplittableError, take
 from mmadapt._step.virtual_ranks.normalizers import SharedNormalizers
 from mmadapt._step.virtual_ranks.sync_norm import training_norms
 
@@ -50,6 +49,9 @@ class Comparison:
         self._model, self._optim_wrapper = model, optim_wrapper
         self._small, self._large = sorted((first, second), key=lambda cut: cut.size)
         self._work: Counter[str] = Counter()
+        # The sum of what reaches each layer, in this pass and in each piece.
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._contents: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.uses_normalizers = False
 
     def difference(self, batch: Any, stacked: bool) -> str:
@@ -74,18 +76,7 @@ class Comparison:
             stack.callback(TensorCopies(trained, on_host=True).restore)
             # In full precision, since kernels for another size round otherwise.
             stack.enter_context(Patch(self._optim_wrapper, 'optim_context', nullcontext))
-            with torch.no_grad():
-                prepared = model.data_preprocessor(copy.deepcopy(batch), True)
-            stack.enter_context(
-                Patch(model.data_preprocessor, 'forward', lambda data, *_, **__: data)
-            )
-
-            def batch_of(samples: range) -> Any:
-                try:
-                    return copy.deepcopy(take(prepared, samples, count, None))
-                except UnsplittableError:
-                    return copy.deepcopy(take(prepared, samples, count, stacked))
-
+            batch_of = stack.enter_context(preprocessed_once(model, batch, count, stacked))
             losses = Losses(model, self._optim_wrapper, batch_of)
             turn_off_dropout(model)
             norms = training_norms(model)
@@ -99,7 +90,7 @@ class Comparison:
             for name, module in model.named_modules():
                 has_weights = next(module.parameters(recurse=False), None) is not None
                 if has_weights and not isinstance(module, torch.jit.ScriptModule):
-                    hook = partial(_count_input, self._work.update, f'what reaches {name}')
+                    hook = partial(self._note_input, f'what reaches {name}')
                     stack.enter_context(module.register_forward_pre_hook(hook))
             self._work.clear()
             yield losses, ModuleBackup(model, on_host=True)
@@ -107,6 +98,7 @@ class Comparison:
     def _excess(self, losses: Losses, backup: ModuleBackup) -> Terms:
         """Each difference, in units of what rounding explains."""
         (whole,), (whole_work,) = self._run(self._large, losses, backup)
+        self._contents.clear()
         parts, works = self._run(self._small, losses, backup)
         # Accelerators may multiply in less than single precision.
         tolerance = 1e-4 if next(self._model.parameters()).is_cpu else 2e-3
@@ -119,9 +111,16 @@ class Comparison:
             excess[name or 'the loss'] = (found - expected) / (tolerance * abs(expected) + floor)
         # A cap on a batch's boxes hardly moves their mean loss, but fewer of them are trained.
         for name, total in sum(works, Counter()).items():
-            if any(work[name] != whole_work[name] for work in works):
+            # What is the same for every batch, such as a grid of positions, is no work on samples.
+            is_as_large = all(work[name] == whole_work[name] for work in works)
+            if not (is_as_large and len({*map(float, self._contents[name])}) <= 1):
                 excess[name] = (whole_work[name] / total - 1) / _WORK_TOLERANCE
         return excess
+
+    def _note_input(self, name: str, module: nn.Module, args: tuple) -> None:
+        if args and isinstance(args[0], torch.Tensor):
+            self._work[name] += args[0].numel()
+            self._sums[name] = self._sums[name] + args[0].detach().sum().abs()
 
     def _run(
         self, cut: Cut, losses: Losses, backup: ModuleBackup
@@ -135,6 +134,9 @@ class Comparison:
                 with context(cut.size):
                     terms.append(losses(piece))
                 works.append(self._work.copy())
+                for name, total in self._sums.items():
+                    self._contents[name].append(total)
+                self._sums.clear()
                 backup.try_to_restore()
                 self._work.clear()
             return terms, works
@@ -153,8 +155,3 @@ def _stands_out(name: str, history: list[Terms]) -> bool:
         return False
     noise = statistics.stdev(found) / math.sqrt(len(found)) if len(found) > 1 else 0
     return abs(statistics.mean(found)) > 1 + _STANDARD_ERRORS * noise
-
-
-def _count_input(add: Any, name: str, module: nn.Module, args: tuple) -> None:
-    if args and isinstance(args[0], torch.Tensor):
-        add({name: args[0].numel()})

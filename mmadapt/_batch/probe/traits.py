@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -15,6 +15,7 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dropout
+from mmadapt._batch.probe.prepared import preprocessed_once
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
@@ -28,6 +29,7 @@ from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch, built_f
 BatchOf = Callable[[Sequence[int]], Any]
 
 PADS = 'each device pads its own batch'
+_DRAWS = 'each device may normalise its own loss (random sampling hides whether it does)'
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
 
@@ -124,13 +126,17 @@ def examine(
     if ASKS_FOR_RANKS & called and _counts_ranks(losses, first, once, again):
         traits.loss_counts_ranks = True
         traits.collectives = sorted({*traits.collectives} - ASKS_FOR_RANKS)
-    _find_growth(traits, losses, first, once, again)
-    for norm in norms:
-        norm.eval()
-    if _remembers_samples(model, losses, first, second):
-        traits.per_device = 'each device keeps state of its own'
-    else:
-        traits.per_device = _find_per_device(traits, model, losses, first, second)
+    if traits.collectives:
+        traits.per_device = 'each device may normalise its own loss'
+    # A queue of gathered keys may not take batches of two sizes in turn. The run has no need to.
+    with suppress(AssertionError, RuntimeError) if traits.collectives else nullcontext():
+        _find_growth(traits, losses, first, once, again)
+        for norm in norms:
+            norm.eval()
+        if _remembers_samples(model, losses, first, second):
+            traits.per_device = 'each device keeps state of its own'
+        else:
+            traits.per_device = _find_per_device(traits, model, optim_wrapper, batch_of, size)
 
 
 def _counts_ranks(losses: Losses, positions: range, once: Terms, again: Terms) -> bool:
@@ -202,11 +208,34 @@ def _remembers_samples(model: nn.Module, losses: Losses, first: range, second: r
 
 
 def _find_per_device(
-    traits: Traits, model: nn.Module, losses: Losses, first: range, second: range
+    traits: Traits, model: nn.Module, optim_wrapper: Any, batch_of: BatchOf, size: int
 ) -> str:
-    """Compare one batch with two devices that have half of it each, while BatchNorm is frozen."""
+    """Pieces may be merged only where two devices have been shown to add up to one batch."""
+    first, second = range(size), range(size, 2 * size)
     # Each half twice, since kernels for another batch size round otherwise, and AMP magnifies that.
     devices = [*first, *first], [*second, *second]
+    losses = Losses(model, optim_wrapper, batch_of)
+    found = _compare_with_devices(traits, model, losses, [*first, *second], devices)
+    if found not in (PADS, _DRAWS):
+        return found
+    # That may be the preprocessor's doing, and hide what the loss does.
+    both = batch_of([*devices[0], *devices[1]])
+    try:
+        with preprocessed_once(model, both, 4 * size, stacked=False) as part_of:
+            losses = Losses(model, optim_wrapper, part_of)
+            halves = range(2 * size), range(2 * size, 4 * size)
+            beyond = _compare_with_devices(traits, model, losses, range(size, 3 * size), halves)
+    except Exception as error:  # The run itself has no need of these passes.
+        if is_out_of_memory(error):
+            raise
+        return 'each device may normalise its own loss (its batch cannot be cut to check)'
+    return beyond or (PADS if found == PADS else '')
+
+
+def _compare_with_devices(
+    traits: Traits, model: nn.Module, losses: Losses, samples: Any, devices: Sequence[Any]
+) -> str:
+    """Compare one batch with two devices that have half of it each, while BatchNorm is frozen."""
     shared = normalizers.SharedNormalizers(model)
     if traits.shared_normalizers:
         for half in devices:
@@ -220,13 +249,17 @@ def _find_per_device(
         shapes.add(losses.input_shape)
     if len(shapes) > 1:
         return PADS
-    whole, again = (losses([*first, *second]) for _ in range(2))
+    whole, again = (losses(samples) for _ in range(2))
     # Term by term, since a large one that is a plain mean would hide the others.
-    for name in whole.keys() & again.keys() & halves[0].keys() & halves[1].keys():
-        expected = sum(half[name] for half in halves) / 2
-        tolerance = 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
-        if abs(whole[name] - expected) > tolerance + 5 * abs(whole[name] - again[name]):
-            return 'each device normalises its own loss'
+    names = whole.keys() & again.keys() & halves[0].keys() & halves[1].keys()
+
+    def differs(name: str, expected: float) -> bool:
+        return abs(whole[name] - expected) > 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
+
+    if any(differs(name, again[name]) for name in names):
+        return _DRAWS
+    if any(differs(name, sum(half[name] for half in halves) / 2) for name in names):
+        return 'each device normalises its own loss'
     return ''
 
 
