@@ -43,6 +43,10 @@ class Resumable(Hook):
     def add_to_record(self, runner: Runner, record: Record) -> None:
         """Called at each save, and on resuming. Own state goes into ``record.parts``."""
 
+    def gather_parts(self, runner: Runner) -> dict[str, Any]:
+        """Called on every rank before a save in which all take part. It starts ``record.parts``."""
+        return {}
+
     def check_record(self, runner: Runner, record: Record) -> None:
         """Called at each save during training, which it may prevent by raising."""
 

@@ -147,7 +147,7 @@ class Saver:
             )
             changes = (loop == 'val' and self._changes_before_validation) or self.changes.capture()
             if together:
-                ranks = gather_ranks(runner, points.draws, changes, runner.iter)
+                ranks = self._gather(points.draws, changes, runner.iter)
                 if get_rank():
                     return ''
             fields = {**point.progress, 'changes': changes, **ranks}
@@ -165,8 +165,12 @@ class Saver:
         if get_world_size() > 1:
             # The loop counts an iteration after its hooks, and the optimizer's wrapper before.
             steps = max(iteration_counts(runner.optim_wrapper))
-            fields = gather_ranks(runner, Draws(runner), self.changes.capture(), steps)
+            fields = self._gather(Draws(runner), self.changes.capture(), steps)
         return Patch(self, '_saved_fields', fields)
+
+    def _gather(self, draws: Draws, changes: dict[str, Any], iteration: int) -> dict[str, Any]:
+        parts = {k: v for hook in self._hooks() for k, v in hook.gather_parts(self._runner).items()}
+        return {**gather_ranks(self._runner, draws, changes, iteration), 'parts': parts}
 
 
 def count_before_saving(runner: Runner, caller: Hook) -> None:
@@ -201,7 +205,7 @@ def describe_run(runner: Runner, command_line: dict[str, str] | None) -> Record:
 
 
 def with_parts(runner: Runner, record: Record, hooks: Iterable[Resumable]) -> Record:
-    record = replace(record, parts={})
+    record = replace(record, parts={**record.parts})
     for hook in hooks:
         hook.add_to_record(runner, record)
     return record

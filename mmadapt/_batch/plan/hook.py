@@ -17,6 +17,7 @@ from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.options import positive_number, whole_number
 from mmadapt._batch.plan.checks import CheckedStep
 from mmadapt._batch.plan.comparison import Cut
+from mmadapt._batch.plan.saved_states import SavedStates
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import loader_batch_size, with_batch_size
@@ -37,6 +38,7 @@ from mmadapt._step.virtual_ranks.step import Pieces, VirtualRanksStep
 from mmadapt._step.virtual_ranks.sync_norm import lacks_sync_norm
 
 PER_DEVICE = 'per_device'
+_STATES = 'virtual_ranks'  # in a checkpoint's record
 
 
 @HOOKS.register_module()
@@ -101,6 +103,7 @@ class StepPlanHook(Resumable):
         if self._lockstep:
             self._check_lockstep()
         self._step: Wrapper | None = None
+        self._resumes_inside_epoch = False
 
     def _check_lockstep(self) -> None:
         if self._piece_size != self._recipe_batch_size or not self._per_device_state:
@@ -160,7 +163,11 @@ class StepPlanHook(Resumable):
             self._step = CheckedStep(
                 runner, step, self._cut, self._recipe_batch_size, self._counts_ranks
             )
+        self._saved_states = SavedStates(run, self._states, self._piece_size, pieces)
         check_plan(runner)
+        if (record := resumed_record(runner)) and _STATES in record.parts:
+            self._saved_states.expect(record.parts[_STATES])
+            self._resumes_inside_epoch = run.counts_iterations or record.batches_done is not None
 
     def _build_loader(
         self, run: RunnerView, spec: Mapping[str, Any], pieces: int
@@ -183,8 +190,13 @@ class StepPlanHook(Resumable):
         loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
         return loader, collate
 
+    def before_train_epoch(self, runner: Runner) -> None:
+        if not self._resumes_inside_epoch:  # There the model is restored after the other hooks.
+            self._saved_states.restore()
+
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         assert self._step is not None
+        self._saved_states.restore()
         if isinstance(self._step, CheckedStep):
             self._step.check_pieces(data_batch)
         wrap_next_call(runner.model, 'train_step', Layer.PIECES, self._step)
@@ -201,10 +213,16 @@ class StepPlanHook(Resumable):
         if self._step is not None:
             record.is_planned, record.accumulation = True, RunnerView(runner).accumulation
             record.global_batch_size = self._global_batch_size * record.accumulation
+            if _STATES not in record.parts:
+                record.parts[_STATES] = self._saved_states.of_this_process()
+
+    def gather_parts(self, runner: Runner) -> dict[str, Any]:
+        return {_STATES: self._saved_states.of_all_processes()} if self._step else {}
 
     def _average_before(self, runner: Runner, hook_name: str, *kind: type) -> None:
         """That hook is about to average buffers over the real ranks."""
         if self._step and any(hook_name in class_names(type(hook)) for hook in runner.hooks):
+            self._saved_states.restore()
             self._states.average(*kind)
 
     def _count_pieces(self, run: RunnerView) -> int:

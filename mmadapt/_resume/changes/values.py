@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from mmadapt._state.object_copies import generator_undo
-from mmadapt._state.tensors import checksums, has_checksum
+from mmadapt._state.tensors import SMALL_ELEMENTS, checksums, has_checksum
 
 _PLAIN = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {k.__name__: k for k in (list, tuple, set, frozenset, torch.Size)}
@@ -53,8 +53,9 @@ class Packed:
     def checksum(self) -> int:
         if not self._blocks:
             return self.outline_sum
-        tensors = [each for each in self._blocks if isinstance(each, torch.Tensor)]
-        arrays = [each for each in self._blocks if isinstance(each, np.ndarray)]
+        blocks = [*map(_small_as_array, self._blocks)]
+        tensors = [each for each in blocks if isinstance(each, torch.Tensor)]
+        arrays = [each for each in blocks if isinstance(each, np.ndarray)]
         sums = [*checksums(tensors).tolist(), *(zlib.crc32(_bytes_of(each)) for each in arrays)]
         return zlib.crc32(repr(sums).encode(), self.outline_sum)
 
@@ -100,6 +101,14 @@ class Packed:
 
     def _pack_items(self, mapping: Mapping) -> list:
         return [(self._pack(key), self._pack(value)) for key, value in mapping.items()]
+
+
+def _small_as_array(block: Any) -> Any:
+    """A tensor's checksum misses changes that cancel nearby, as a generator's counters do."""
+    if isinstance(block, np.ndarray) or block.numel() > SMALL_ELEMENTS:
+        return block
+    flat = block.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).numpy()
 
 
 def _bytes_of(array: np.ndarray) -> Any:

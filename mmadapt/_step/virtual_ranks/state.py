@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -122,6 +122,31 @@ class DeviceStates:
             self._become(self._replicas[0])
         else:
             del self._backup
+
+    def each_rank(self) -> Iterator[int]:
+        """Between iterations, make the model each rank in turn, to be looked at."""
+        if len(self._replicas) < 2:
+            yield 0
+            return
+        self.begin_iteration()
+        try:
+            for rank, replica in self._replicas.items():
+                self._become(replica)
+                yield rank
+        finally:
+            self.end_iteration()
+
+    def branch(self, changes: Mapping[int, Callable[[], None]]) -> None:
+        """Before the first iteration, make each of these ranks the model with a change."""
+        if self._per_device and changes.keys() - {0}:
+            self.begin_iteration()
+            for rank in sorted({0, *changes}, reverse=True):  # The others start from the first.
+                with self.as_rank(rank):
+                    if rank in changes:
+                        changes[rank]()
+            self.end_iteration()
+        elif 0 in changes:
+            changes[0]()
 
     @torch.no_grad()
     def average(self, kind: type = nn.Module) -> None:
