@@ -182,16 +182,6 @@ def group_registered(group: Any, backend: str) -> Iterator[None]:
         getattr(world, 'pg_default_device', {}).pop(group, None)
 
 
-@contextmanager
-def as_default_group(group: Any) -> Iterator[None]:
-    world = dist.distributed_c10d._world
-    previous, world.default_pg = world.default_pg, group
-    try:
-        yield
-    finally:
-        world.default_pg = previous
-
-
 def default_group_property() -> tuple[type, str]:
     """Where every function of ``torch.distributed`` looks for the default group."""
     return type(dist.distributed_c10d._world), 'default_pg'

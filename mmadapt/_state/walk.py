@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.model import BaseAveragedModel
+from mmengine.model.utils import _BatchNormXd
 from torch import nn
 
 from mmadapt import _torch
@@ -25,7 +26,9 @@ from mmadapt._state import objects
 
 _PLAIN = frozenset((str, bytes, int, float, bool, type(None)))
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_BATCH_NORMS = frozenset((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
+_BATCH_NORMS = frozenset(
+    (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, _BatchNormXd)
+)
 with torch.random.fork_rng(devices=[]):
     # With the number of attributes that torch gives each. None of those is mutable.
     _STOCK_LAYERS = {

@@ -32,7 +32,8 @@ class _NextCall:
         self._patch.undo()
         step = self._method
         for layer in sorted(self.wrappers):
-            step = partial(self.wrappers[layer], step)
+            inner, step = step, partial(self.wrappers[layer], step)
+            step.__wrapped__ = inner  # Recovery looks at which step the model has.
         return step(*args, **kwargs)
 
 

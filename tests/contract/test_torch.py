@@ -249,3 +249,37 @@ def test_a_loader_takes_its_indices_from_one_property(workers):
     loader = _torch.ReindexedLoader(DataLoader(range(4), 2, num_workers=workers), range(10, 14))
     loader.indices = [[3, 0]]
     assert [batch.tolist() for batch in loader] == [[13, 10]]
+
+
+def test_a_version_can_be_set():
+    tensor = torch.zeros(1)
+    _torch.set_version(tensor, 7)
+    assert _torch.version_of(tensor) == 7
+
+
+def test_what_was_compiled_can_be_found_again():
+    def function():
+        pass
+
+    assert _torch.uncompiled(torch.compile(function, backend='eager')) is function
+    assert _torch.uncompiled(function) is function
+
+
+def test_function_modes_can_be_carried_over():
+    with torch.device('meta'):
+        modes = _torch.function_modes()
+    with _torch.under_function_modes(modes):
+        assert torch.empty(1).is_meta
+    assert not torch.empty(1).is_meta
+
+
+def test_a_group_of_our_own_can_be_the_default(monkeypatch):
+    class Third(dist.ProcessGroup):
+        def rank(self):
+            return 2
+
+    own = Third(0, 4)
+    monkeypatch.setattr(*_torch.default_group_property(), property(lambda _: own))
+    with _torch.group_registered(own, 'gloo'):
+        assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (2, 4, 'gloo')
+    assert dist.is_initialized() and not _torch.process_groups()

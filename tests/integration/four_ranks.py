@@ -1,7 +1,7 @@
 """Trains upstream recipes as stock on four gloo ranks, and in exact mode on two and on one.
 
 The ranks are forked, so that the toolboxes are imported once.
-Usage: python -m tests.integration.four_ranks FOLDER DIGITS
+Usage: python -m tests.integration.four_ranks FOLDER DIGITS [RECIPE ...]
 """
 
 import importlib
@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 from mmengine import Config
+from mmengine.model.utils import _BatchNormXd
+from torch.distributed.nn import all_reduce
 
 import mmadapt.compat  # noqa: F401
 from tests.batch.toys import Run, with_hook
@@ -100,12 +102,85 @@ def tsn(digits):
     return cfg
 
 
-RECIPES = dict(resnet=resnet, retinanet=retinanet, yolov3=yolov3, fcos=fcos, tsn=tsn)
+def pspnet_with_ohem(digits):
+    cfg = recipes.pspnet(digits)
+    cfg.model.decode_head.sampler = dict(type='OHEMPixelSampler', min_kept=300)
+    cfg.model.backbone.update(num_stages=2, strides=(1, 2), dilations=(1, 1), out_indices=(0, 1))
+    cfg.model.decode_head.update(in_channels=16, in_index=1, pool_scales=(1, 2))
+    cfg.model.auxiliary_head.update(in_channels=8, in_index=0)
+    cfg.train_cfg.max_iters = 3
+    return cfg
+
+
+def rtmdet(digits):
+    cfg = recipes.rtmdet(digits, DETECT)
+    cfg.train_dataloader.update(batch_size=2)
+    cfg.train_dataloader.dataset.indices = 24
+    cfg.model.bbox_head.anchor_generator.type = f'{__name__}.wide_points'
+    return cfg
+
+
+def wide_points(**options):
+    """In float64, as the rest of the model is."""
+    points = importlib.import_module('mmdet.models.task_modules').MlvlPointGenerator(**options)
+    points.grid_priors = partial(points.grid_priors, dtype=torch.float64)
+    return points
+
+
+def moco(digits):
+    name = 'mocov2/mocov2_resnet50_8xb32-coslr-200e_in1k.py'
+    return two_views(recipes.self_supervised(digits, name, model=dict(queue_len=32)))
+
+
+def simclr(digits):
+    name = 'simclr/simclr_resnet50_16xb256-coslr-200e_in1k.py'
+    return two_views(recipes.self_supervised(digits, name))
+
+
+def two_views(cfg):
+    crops = [
+        [dict(type='CenterCrop', crop_size=size), dict(type='Resize', scale=24)]
+        for size in (20, 28)
+    ]
+    cfg.train_dataloader.dataset.pipeline[1].update(num_views=[1, 1], transforms=crops)
+    cfg.train_cfg.max_epochs = 1
+    cfg.model.backbone.update(num_stages=1, strides=(1,), dilations=(1,), out_indices=(0,))
+    cfg.model.neck.in_channels = 8
+    return cfg
+
+
+def sync_batch_norm(norm, inputs):
+    """By its definition, for the real ranks: torch's own layer needs accelerators."""
+    if not norm.training:
+        return torch.nn.BatchNorm2d.forward(norm, inputs)
+    values = inputs.transpose(1, -1).flatten(0, -2)
+    count = all_reduce(values.new_tensor(len(values)))
+    mean = all_reduce(values.sum(0)) / count
+    variance = all_reduce((values - mean).square().sum(0)) / count
+    with torch.no_grad():
+        norm.num_batches_tracked += 1
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+    normal = (inputs.transpose(1, -1) - mean) / (variance + norm.eps).sqrt()
+    return (
+        (normal * norm.weight + norm.bias if norm.affine else normal).transpose(1, -1).contiguous()
+    )
+
+
+IN_LOCKSTEP = [pspnet_with_ohem, rtmdet, moco, simclr]
+RECIPES = {make.__name__: make for make in (resnet, retinanet, yolov3, fcos, tsn, *IN_LOCKSTEP)}
+# They would take long, and show nothing new.
+LEFT_OUT = [('rtmdet', 2), ('simclr', 2)]
 
 
 def train(folder, configs, rank, world_size):
+    if world_size == 4:  # On the CPU, mmengine leaves this class where a SyncBatchNorm was.
+        _BatchNormXd.forward = sync_batch_norm
     results = {}
     for name, cfg in configs.items():
+        if RECIPES[name] in IN_LOCKSTEP:  # They come last. Their tiny maps magnify rounding.
+            torch.set_default_dtype(torch.float64)
+            torch.Tensor.float, torch.float32 = torch.Tensor.double, torch.float64
         if world_size < 4:
             cfg = with_hook(cfg, mode='exact', base_batch_size=4 * cfg.train_dataloader.batch_size)
         launcher = 'pytorch' if world_size > 1 else 'none'
@@ -116,19 +191,22 @@ def train(folder, configs, rank, world_size):
         torch.save(results, folder / f'{world_size}.pt')
 
 
-def main(folder, digits):
-    for toolbox in ('mmpretrain', 'mmdet', 'mmaction'):
+def main(folder, digits, *names):
+    for toolbox in ('mmpretrain', 'mmdet', 'mmseg', 'mmaction'):
         for part in ('models', 'datasets', 'engine', 'visualization'):
             importlib.import_module(f'{toolbox}.{part}')
     importlib.import_module('torch._dynamo')
     importlib.import_module('mmengine.runner.runner').collect_env = dict
-    configs = {name: make(digits) for name, make in RECIPES.items()}
+    configs = {name: RECIPES[name](digits) for name in names or RECIPES}
     for name, cfg in configs.items():
         cfg.default_hooks.checkpoint = None
         configs[name] = Config(cfg.to_dict(), format_python_code=False)
     for world_size in (4, 2, 1):
-        fork_ranks(partial(train, folder, configs), world_size, folder)
+        chosen = {name: configs[name] for name in configs if (name, world_size) not in LEFT_OUT}
+        fork_ranks(partial(train, folder, chosen), world_size, folder)
 
 
 if __name__ == '__main__':
-    importlib.import_module('tests.integration.four_ranks').main(*map(Path, sys.argv[1:]))
+    importlib.import_module('tests.integration.four_ranks').main(
+        *map(Path, sys.argv[1:3]), *sys.argv[3:]
+    )

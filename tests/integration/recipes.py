@@ -157,3 +157,56 @@ def tsn(digits):
             transform.input_size = 32
     cfg.param_scheduler[0].milestones = [1]
     return cfg
+
+
+def pspnet(digits):
+    cfg = upstream(
+        'mmseg',
+        'pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py',
+        model=dict(
+            pretrained=None,
+            data_preprocessor=dict(size=(64, 64)),
+            backbone=dict(stem_channels=8, base_channels=8),
+            decode_head=dict(in_channels=64, channels=8, num_classes=11),
+            auxiliary_head=dict(in_channels=32, channels=8, num_classes=11),
+        ),
+        train_cfg=dict(max_iters=4, val_interval=4),
+    )
+    cfg.train_dataloader.update(batch_size=2)
+    cfg.train_dataloader.dataset = segformer(digits).train_dataloader.dataset
+    cfg.train_dataloader.dataset.pipeline[2:-1] = [dict(type='Resize', scale=(64, 64))]
+    return cfg
+
+
+def self_supervised(digits, name, **overrides):
+    cfg = upstream('mmpretrain', name, train_cfg=dict(max_epochs=2), **overrides)
+    cfg.model.backbone.update(NARROW_RESNET)
+    cfg.model.neck.update(in_channels=64, hid_channels=16)
+    views = dict(
+        type='MultiView', num_views=2, transforms=[[dict(type='RandomCrop', crop_size=24)]]
+    )
+    cfg.train_dataloader.dataset = dict(
+        type='CustomDataset',
+        data_prefix=str(digits / 'images/train'),
+        indices=48,
+        pipeline=[LOAD, views, dict(type='PackInputs')],
+    )
+    return cfg
+
+
+def rtmdet(digits, pipeline):
+    cfg = upstream(
+        'mmdet',
+        'rtmdet/rtmdet_l_8xb32-300e_coco.py',
+        model=dict(
+            backbone=dict(widen_factor=0.125, deepen_factor=0.1),
+            neck=dict(in_channels=[32, 64, 128], out_channels=16, num_csp_blocks=1),
+            bbox_head=dict(in_channels=16, feat_channels=16, stacked_convs=1, num_classes=10),
+        ),
+        train_cfg=dict(max_epochs=1),
+    )
+    cfg.train_dataloader.dataset = dict(scenes(digits, pipeline), indices=16)
+    cfg.train_dataloader.pin_memory = False
+    cfg.model.bbox_head.exp_on_reg = False  # as in RTMDet-s, whose first boxes are points
+    cfg.custom_hooks, cfg.param_scheduler, cfg.auto_scale_lr = [], None, None
+    return cfg

@@ -27,40 +27,14 @@ def runs(tmp_path_factory, digits):
     return {ranks: torch.load(folder / f'{ranks}.pt', weights_only=False) for ranks in (1, 2, 4)}
 
 
-@pytest.mark.parametrize('ranks', [1, 2])
-@pytest.mark.parametrize('name', four_ranks.RECIPES)
+CASES = itertools.product(four_ranks.RECIPES, [1, 2])
+
+
+@pytest.mark.parametrize(('name', 'ranks'), [c for c in CASES if c not in four_ranks.LEFT_OUT])
 def test_exact_ends_where_four_real_ranks_do(runs, name, ranks):
     stock, exact = runs[4][name], runs[ranks][name]
     assert exact['lrs'] == stock['lrs'] and len(stock['lrs']) >= 3
     torch.testing.assert_close(exact['weights'], stock['weights'], rtol=0, atol=1e-5)
-
-
-def pspnet(digits):
-    cfg = recipes.upstream(
-        'mmseg',
-        'pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py',
-        model=dict(
-            pretrained=None,
-            data_preprocessor=dict(size=(64, 64)),
-            backbone=dict(stem_channels=8, base_channels=8),
-            decode_head=dict(in_channels=64, channels=8, num_classes=11),
-            auxiliary_head=dict(in_channels=32, channels=8, num_classes=11),
-        ),
-        train_cfg=dict(max_iters=4, val_interval=4),
-    )
-    cfg.train_dataloader.update(batch_size=2)
-    cfg.train_dataloader.dataset = recipes.segformer(digits).train_dataloader.dataset
-    return cfg
-
-
-def test_pspnet_equals_a_stock_run_at_its_global_batch(digits, tmp_path):
-    cfg = pspnet(digits)
-    cfg.model.decode_head.dropout_ratio = cfg.model.auxiliary_head.dropout_ratio = 0
-    exact = Run(with_hook(cfg, mode='exact', base_batch_size=8), tmp_path / 'exact')
-    cfg.train_dataloader.batch_size = 8
-    stock = Run(cfg, tmp_path / 'stock')
-    assert exact.trace.sizes == [8] * 4
-    torch.testing.assert_close(exact.weights(), stock.weights(), rtol=0, atol=1e-5)
 
 
 class OutOfMemory(Hook):

@@ -10,7 +10,6 @@ from mmengine import Config
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmadapt._core.errors import AdaptError
 from mmadapt._step.virtual_ranks.loader import as_rank
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.integration import recipes
@@ -88,21 +87,18 @@ def test_yolov5_without_sync_bn_gets_the_update_of_its_eight_devices(tmp_path, d
 
 
 @mmyolo
-def test_exact_refuses_yolov5_whose_model_turns_on_sync_bn(tmp_path, digits):
-    with pytest.raises(AdaptError, match='each device normalises its own loss'):
-        Run(with_hook(yolov5(digits), mode='exact'), tmp_path)
-
-
-@mmyolo
-def test_auto_gives_yolov5s_sync_bn_the_whole_batch_at_the_recipes_loss(tmp_path, digits):
+def test_yolov5_whose_model_turns_on_sync_bn_runs_in_lockstep_at_the_recipes_loss(tmp_path, digits):
     cfg = yolov5(digits)
-    cfg.train_cfg.max_epochs = 2
+    cfg.train_cfg.max_epochs = 1
+    cfg.train_dataloader.batch_size = cfg.optim_wrapper.optimizer.batch_size_per_gpu = 8
     cfg.train_dataloader.num_batch_per_epoch = 1  # so that it keeps the recipe's batch
-    run = Run(with_hook(cfg, mode='auto'), tmp_path / 'auto')
-    assert (run.record['plan']['piece_size'], run.record['differences']) == (128, [])
-    cfg.train_dataloader.batch_size = cfg.optim_wrapper.optimizer.batch_size_per_gpu = 128
+    run = Run(with_hook(cfg, mode='auto', base_batch_size=16), tmp_path / 'auto')
+    assert '2 pieces of 8, in lockstep' in run.log and run.record['differences'] == []
+    cfg.train_dataloader.batch_size = cfg.optim_wrapper.optimizer.batch_size_per_gpu = 16
     stock = Run(cfg, tmp_path / 'stock')
-    torch.testing.assert_close(run.weights(), stock.weights(), rtol=0, atol=0)
+    # Each device takes the mean over its own boxes, so the two are only close.
+    found, whole = (r.runner.message_hub.get_scalar('train/loss').current() for r in (run, stock))
+    assert found == pytest.approx(whole, rel=0.05) and found != whole
 
 
 @mmyolo

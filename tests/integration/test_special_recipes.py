@@ -18,38 +18,22 @@ def check_same_as_adapted(cfg, tmp_path, **options):
     return run
 
 
-def self_supervised(digits, name, **overrides):
-    cfg = recipes.upstream('mmpretrain', name, train_cfg=dict(max_epochs=2), **overrides)
-    cfg.model.backbone.update(recipes.NARROW_RESNET)
-    cfg.model.neck.update(in_channels=64, hid_channels=16)
-    views = dict(
-        type='MultiView', num_views=2, transforms=[[dict(type='RandomCrop', crop_size=24)]]
-    )
-    cfg.train_dataloader.dataset = dict(
-        type='CustomDataset',
-        data_prefix=str(digits / 'images/train'),
-        indices=48,
-        pipeline=[recipes.LOAD, views, dict(type='PackInputs')],
-    )
-    return cfg
-
-
 def test_moco_gets_a_size_that_divides_its_queue_and_a_rescaled_key_momentum(tmp_path, digits):
     name = 'mocov2/mocov2_resnet50_8xb32-coslr-200e_in1k.py'
-    cfg = self_supervised(digits, name, model=dict(queue_len=32))
+    cfg = recipes.self_supervised(digits, name, model=dict(queue_len=32))
     run = check_same_as_adapted(cfg, tmp_path, max_scale=6)
     assert run.record['batch_size'] == 16
     assert run.runner.model.encoder_k.momentum == pytest.approx(1 - 0.999**4)
 
 
 def test_byol_follows_the_length_of_the_run(tmp_path, digits):
-    cfg = self_supervised(digits, 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py')
+    cfg = recipes.self_supervised(digits, 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py')
     run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
     assert run.runner.model.target_net.momentum == pytest.approx(1 - 0.99**4)
 
 
 def test_simsiams_fixed_lr_is_rescaled(tmp_path, digits):
-    cfg = self_supervised(digits, 'simsiam/simsiam_resnet50_8xb32-coslr-100e_in1k.py')
+    cfg = recipes.self_supervised(digits, 'simsiam/simsiam_resnet50_8xb32-coslr-100e_in1k.py')
     run = check_same_as_adapted(cfg, tmp_path, max_scale=4)
     assert run.trace.lrs[-1]['lr'][-1] == pytest.approx(0.05 * 2)
 
@@ -57,7 +41,7 @@ def test_simsiams_fixed_lr_is_rescaled(tmp_path, digits):
 def test_swav_gets_the_new_size_and_unfreezes_after_as_many_samples(tmp_path, digits):
     name = 'swav/swav_resnet50_8xb32-mcrop-coslr-200e_in1k-224px-96px.py'
     loss = dict(num_crops=[2], num_prototypes=8)
-    cfg = self_supervised(digits, name, model=dict(head=dict(loss=loss)))
+    cfg = recipes.self_supervised(digits, name, model=dict(head=dict(loss=loss)))
     cfg.custom_hooks[0].update(
         batch_size=4, queue_length=32, epoch_queue_starts=1, frozen_layers_cfg=dict(prototypes=8)
     )
@@ -204,29 +188,14 @@ def test_an_upstream_recipe_gets_no_warning_of_its_state_rules_or_loss(tmp_path,
     assert [line for line in log.splitlines() if any(words in line for words in complaints)] == []
 
 
-def rtmdet(digits):
-    cfg = recipes.upstream(
-        'mmdet',
-        'rtmdet/rtmdet_l_8xb32-300e_coco.py',
-        model=dict(
-            backbone=dict(widen_factor=0.125, deepen_factor=0.1),
-            neck=dict(in_channels=[32, 64, 128], out_channels=16, num_csp_blocks=1),
-            bbox_head=dict(in_channels=16, feat_channels=16, stacked_convs=1, num_classes=10),
-        ),
-        train_cfg=dict(max_epochs=1),
-    )
-    cfg.train_dataloader.dataset = dict(recipes.scenes(digits, four_ranks.DETECT), indices=16)
-    cfg.train_dataloader.pin_memory = False
-    cfg.model.bbox_head.exp_on_reg = False  # as in RTMDet-s, whose first boxes are points
-    cfg.custom_hooks, cfg.param_scheduler, cfg.auto_scale_lr = [], None, None
-    return cfg
-
-
 def test_rtmdets_loss_is_a_mean_though_its_divisor_starts_at_the_floor(tmp_path, digits):
-    full = Run(with_hook(rtmdet(digits), max_scale=4), tmp_path / 'full')
+    full = Run(with_hook(recipes.rtmdet(digits, four_ranks.DETECT), max_scale=4), tmp_path / 'full')
     assert (full.record['batch_size'], full.record['lr_factor']) == (16, 2)
     assert 'The loss' not in full.log
-    exact = Run(with_hook(rtmdet(digits), mode='exact', base_batch_size=16), tmp_path / 'exact')
+    exact = Run(
+        with_hook(recipes.rtmdet(digits, four_ranks.DETECT), mode='exact', base_batch_size=16),
+        tmp_path / 'exact',
+    )
     plan = exact.record['plan']
     assert (plan['loss_weight'], plan['piece_size'], plan['lockstep']) == (1, 4, True)
 
@@ -238,3 +207,32 @@ def test_the_probe_pins_pp_yoloes_resize_of_a_list_to_its_largest_size():
     for _ in range(4):
         images, _ = resize([torch.zeros(3, 64, 48)] * 2, dict(bboxes_labels=torch.zeros(1, 6)))
         assert images.shape == (2, 3, 160, 160)
+
+
+def test_auto_keeps_the_pieces_of_a_detector_that_pads_and_samples_at_random(tmp_path, digits):
+    """Either would hide from the probe that each device takes the mean over its own boxes."""
+    cfg = recipes.mask_rcnn(digits)
+    cfg.train_dataloader.update(four_ranks.retinanet(digits).train_dataloader)
+    cfg.train_dataloader.dataset.pipeline[1].with_mask = True
+    cfg.train_dataloader.dataset.pipeline[2] = dict(
+        type='RandomChoiceResize', scales=[(64, 64), (96, 96), (128, 128)]
+    )
+    cfg.train_cfg, cfg.log_processor.by_epoch = dict(by_epoch=False, max_iters=1), False
+    run = Run(with_hook(cfg, mode='auto', base_batch_size=4), tmp_path)
+    assert [plan['piece_size'] for plan in run.record['plans']] == [2]
+
+
+def test_grid_rcnn_trains_as_many_boxes_under_a_larger_piece_as_in_the_recipe(tmp_path, digits):
+    cfg = recipes.mask_rcnn(digits)
+    grid = recipes.upstream('mmdet', 'grid_rcnn/grid-rcnn_r50_fpn_gn-head_2x_coco.py').model
+    head = cfg.model.roi_head
+    head.update(type='GridRoIHead', mask_head=None, mask_roi_extractor=None)
+    head.grid_roi_extractor = dict(grid.roi_head.grid_roi_extractor, out_channels=8)
+    narrow = dict(in_channels=8, point_feat_channels=4, num_convs=1)
+    head.grid_head = dict(grid.roi_head.grid_head, **narrow)
+    cfg.model.train_cfg.rcnn.update(pos_radius=1, max_num_grid=2)
+    cfg.train_dataloader.dataset.indices = 8
+    plan = dict(global_batch_size=8, piece_size=8, recipe_batch_size=2)
+    cfg.custom_hooks = [dict(type='mmadapt.StepPlanHook', **plan)]
+    log = Run(cfg, tmp_path).log
+    assert 'At iteration 1, ' in log and "the run takes the recipe's pieces of 2" in log

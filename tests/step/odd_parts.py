@@ -1,6 +1,7 @@
 """Layers that keep state or talk to the ranks in odd ways, and a model that chains them."""
 
 import copy
+import itertools
 from collections import deque
 
 import numpy as np
@@ -346,6 +347,15 @@ class CallsEveryCollective(nn.Module):
         return hidden * (received + told[0] + lengths[1] / 16)
 
 
+class ReadsItsRankWhenBuilt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rank = dist.get_rank()
+
+    def forward(self, hidden):
+        return hidden * all_gather(level(hidden))[self.rank]
+
+
 REPRODUCED = [
     *(InDict, InPlainTensor, InLargeTensor, InFrozenWeight, InBuffer, InReplacedBuffer, InArray),
     *(InHistory, OwnGenerator, Teacher, TeacherOfAHook, SetByAHook, HooksOnce, ViewOfAWeight),
@@ -356,6 +366,7 @@ IN_LOCKSTEP = [
     *(StateAcrossMeetings, KnowsItsRank, CallsEveryCollective),
 ]
 REFUSED = {
+    ReadsItsRankWhenBuilt: 'ReadsItsRankWhenBuilt asked for the number of devices or for its rank',
     ShrinksItsWeight: 'the forward pass changes',
     ReadsWorldSizeWhenBuilt: 'ReadsWorldSizeWhenBuilt asked for the number of devices',
 }
@@ -379,3 +390,21 @@ class BetweenSteps(Hook):
         for module in runner.model.modules():
             if hasattr(module, 'between_steps'):
                 module.between_steps()
+
+
+class RunsOutOfMemory(Hook):
+    """Simulated: on the last real rank, a second piece fails once in each iteration's backward."""
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        calls = itertools.count()
+
+        def fail(*_):
+            if next(calls) == 1:
+                raise torch.cuda.OutOfMemoryError('simulated')
+
+        if runner.rank == runner.world_size - 1 and runner.world_size < 4:
+            self.handle = next(runner.model.parameters()).register_hook(fail)
+
+    def after_train_iter(self, runner, **_):
+        if hasattr(self, 'handle'):
+            self.handle.remove()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from mmengine import Config
+from mmengine.dist import barrier
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._core.errors import AdaptError
@@ -54,6 +55,7 @@ def on_wrappers():
     talking = [odd_parts.Synced, odd_parts.StateAcrossMeetings, odd_parts.Contrasts]
     # Beside another part that talks, these would not have to be found.
     unseen = [odd_parts.GathersLate, odd_parts.TalksOnlyInBackward, odd_parts.CallsEveryCollective]
+    spike = dict(type=f'{odd_parts.__name__}.RunsOutOfMemory')
     accumulated = dict(wrapper=dict(accumulative_counts=2))
     return {
         **{part.__name__: config([part]) for part in unseen},
@@ -61,6 +63,7 @@ def on_wrappers():
         'lockstep with broadcast_buffers': config(talking + buffers, model_wrapper_cfg=DDP),
         'lockstep with static_graph': config(talking, model_wrapper_cfg=static),
         'lockstep with accumulation': config(talking, **accumulated),
+        'lockstep with an OOM': config(talking, hooks=[spike], **accumulated),
         'every part': config(odd_parts.REPRODUCED),
         'averaged buffers': config(buffers, hooks=[dict(type='SyncBuffersHook')]),
         'broadcast_buffers': config(buffers, model_wrapper_cfg=DDP),
@@ -70,6 +73,16 @@ def on_wrappers():
 
 def configs(seeds=SEEDS):
     return {**on_wrappers(), **{f'seed {seed}': composed(seed) for seed in range(seeds)}}
+
+
+def resumable():
+    """A run whose every device has state of its own, with checkpoints after and inside an epoch."""
+    # A hook that a forward pass has put on a weight is no value that a checkpoint could hold.
+    parts = [part for part in odd_parts.REPRODUCED if part is not odd_parts.HooksOnce]
+    cfg = config([*parts, odd_parts.StateAcrossMeetings])
+    cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=1))
+    cfg.custom_hooks.append(dict(type='CheckpointHook', interval=4, by_epoch=False))
+    return cfg
 
 
 def exact(cfg):
@@ -82,17 +95,28 @@ def exact(cfg):
     return Config({**cfg.to_dict(), 'custom_hooks': [*cfg.custom_hooks, plan, recovery]})
 
 
+def weights(run):
+    return getattr(run.runner.model, 'module', run.runner.model).state_dict()
+
+
 def train(folder, named, rank, world_size):
     odd_parts.Synced.by_definition = world_size == 4
     results = {}
+    settings = dict(launcher='pytorch' if world_size > 1 else 'none', log_level='ERROR')
     for name, cfg in named.items():
-        settings = dict(launcher='pytorch' if world_size > 1 else 'none', log_level='ERROR')
         try:
             run = Run(exact(cfg) if world_size < 4 else cfg, folder / name, **settings)
         except AdaptError as error:
             results[name] = str(error)
         else:
-            results[name] = getattr(run.runner.model, 'module', run.runner.model).state_dict()
+            results[name] = weights(run)
+    if world_size < 4:
+        whole = folder / f'whole{world_size}'
+        results['whole'] = weights(Run(exact(resumable()), whole, **settings))
+        barrier()
+        for name in ('epoch_1', 'iter_4'):
+            start = dict(settings, resume=True, load_from=str(whole / f'{name}.pth'))
+            results[name] = weights(Run(exact(resumable()), whole / name, **start))
     if rank == 0:
         torch.save(results, folder / f'{world_size}.pt')
 

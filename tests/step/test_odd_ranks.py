@@ -38,6 +38,12 @@ def test_each_virtual_rank_owns_what_a_real_one_does(runs, name, ranks):
     torch.testing.assert_close(runs[ranks][name], runs[4][name], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize('ranks', [1, 2])
+@pytest.mark.parametrize('checkpoint', ['epoch_1', 'iter_4'])
+def test_each_virtual_ranks_own_state_survives_a_resume(runs, ranks, checkpoint):
+    torch.testing.assert_close(runs[ranks][checkpoint], runs[ranks]['whole'], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize('seed', range(SEEDS))
 def test_a_composed_model_is_reproduced_or_refused(runs, seed):
     parts, exact = odd_ranks.composed(seed).model.parts, runs[1][f'seed {seed}']

@@ -84,8 +84,8 @@ def differences(
         )
     if traits.built_for_ranks and target.devices != world_size:
         found.append(
-            f'{", ".join(traits.built_for_ranks)} asked for the number of devices when it was '
-            f'built, and got {world_size}, not {target.devices}'
+            f'{", ".join(traits.built_for_ranks)} asked for the number of devices or for its rank '
+            f'when it was built, among {world_size} and not {target.devices}'
         )
     if traits.written_weights and not whole:
         found.append(f'the forward pass changes {traits.written_weights}, here once in each piece')

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ from mmengine.dist import get_backend, get_dist_info
 
 from mmadapt import _torch
 from mmadapt._core.errors import AdaptError
+from mmadapt._engine.patch import Patch
 from mmadapt._step.collectives import Collective, Done, Kind, flatten, intercept_collectives
 from mmadapt._step.virtual_ranks.turns import Turns
 
+_default_group: ContextVar[Any] = ContextVar('default group', default=None)
 _OPERATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     'SUM': torch.add,
     'AVG': torch.add,
@@ -45,7 +48,7 @@ class VirtualJob:
         self._process, self._processes = get_dist_info()
         self.size = turns.count * self._processes
         self._backend = get_backend() or ('nccl' if device.type == 'cuda' else 'gloo')
-        self._real, self._virtual = dist.group.WORLD, _group_class()(self)
+        self._group = _group_class()(self)
 
     @property
     def rank(self) -> int:
@@ -53,23 +56,24 @@ class VirtualJob:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
+        """For this thread and those that work for it. Any other still finds the real group."""
+        world, name = _torch.default_group_property()
+        real = vars(world)[name]
+
+        def default_group(world: Any) -> Any:
+            return real.fget(world) if (group := _default_group.get()) is None else group
+
         with (
-            _torch.group_registered(self._virtual, self._backend),
-            _torch.as_default_group(self._virtual),
-            intercept_collectives(self._pass_on_our_own),
+            _torch.group_registered(self._group, self._backend),
+            Patch(world, name, real.getter(default_group)),
+            _as_default(self._group),
+            intercept_collectives(_pass_on_our_own),
         ):
             yield
 
-    @contextmanager
-    def left(self) -> Iterator[None]:
+    def left(self) -> AbstractContextManager[None]:
         """Deal with the real ranks for a while."""
-        with _torch.as_default_group(self._real):
-            yield
-
-    def _pass_on_our_own(self, call: Collective) -> Any:
-        if dist.group.WORLD is self._virtual:
-            raise _refusal(f'{call.name} on a process group that it keeps')
-        return call.pass_on()
+        return _as_default(None)
 
     def gather(
         self, tensor: torch.Tensor, purpose: str, combine: Callable[[list], Any] = list
@@ -145,6 +149,21 @@ class VirtualJob:
         parts = torch.stack(inputs).reshape(self.size, -1)
         received = [each[self.rank] for each in self.gather(parts, call.name)]
         return [torch.stack(received)] if is_one_tensor else received
+
+
+@contextmanager
+def _as_default(group: Any) -> Iterator[None]:
+    token = _default_group.set(group)
+    try:
+        yield
+    finally:
+        _default_group.reset(token)
+
+
+def _pass_on_our_own(call: Collective) -> Any:
+    if _default_group.get() is not None:
+        raise _refusal(f'{call.name} on a process group that it keeps')
+    return call.pass_on()
 
 
 def _operation_of(options: Any) -> str:

@@ -37,7 +37,7 @@ def lockstep_obstacle(runner: Runner) -> str:
     if run.is_wrapped and DdpOptions.of(runner).wrapper is None:
         return f'the model is wrapped in {type(runner.model).__name__}'
     if kinds := built_for_the_ranks(run.bare_model):
-        return f'{", ".join(kinds)} asked for the number of devices when it was built'
+        return f'{", ".join(kinds)} asked for the number of devices or its rank when it was built'
     return ''
 
 

@@ -26,7 +26,12 @@ _DIST_MODULES = ('mmengine.dist', 'torch.distributed', normalizers.MODULE, __nam
 _HARMLESS = ('is_main_process', 'wrapper', 'barrier')
 # SyncBatchNorm is accounted for, and mmengine asks in order to log.
 _ACCOUNTED_FOR = ('torch.', 'mmengine.', 'mmadapt.', 'mmcv.ops.sync_bn')
-_TELL_THE_WORLD_SIZE = ASKS_FOR_RANKS | {'is_distributed', 'is_initialized', 'WORLD_SIZE'}
+_VARIABLES = ('WORLD_SIZE', 'RANK')
+_TELL_OF_THE_RANKS = QUESTIONS - {'get_local_rank'} | {
+    'is_distributed',
+    'is_initialized',
+    *_VARIABLES,
+}
 
 
 class RankWatch:
@@ -88,7 +93,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def built_for_the_ranks(model: nn.Module) -> list[str]:
-    """The classes in a model whose constructors ask how many ranks there are.
+    """The classes in a model whose constructors ask for their rank, or how many there are.
 
     The model is built before any hook runs, so this can only be read from their code.
     """
@@ -111,7 +116,7 @@ def _asks_when_built(kind: type) -> bool:
         if is_library or 'use_syncbn' in function.__code__.co_varnames:
             continue
         words = _words_in(function.__code__)
-        if words & _TELL_THE_WORLD_SIZE:
+        if words & _TELL_OF_THE_RANKS:
             return True
         pending += [function.__globals__.get(word) for word in words]
         pending += [inspect.getattr_static(kind, word, None) for word in words]
@@ -119,5 +124,5 @@ def _asks_when_built(kind: type) -> bool:
 
 
 def _words_in(code: CodeType) -> set[str]:
-    words = {*code.co_names, *(each for each in code.co_consts if each == 'WORLD_SIZE')}
+    words = {*code.co_names, *(each for each in code.co_consts if each in _VARIABLES)}
     return words.union(*(_words_in(each) for each in code.co_consts if isinstance(each, CodeType)))
