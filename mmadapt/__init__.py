@@ -6,6 +6,7 @@ Importing this package registers its hooks and schedulers, and patches nothing.
 from mmadapt._batch.hook import AutoBatchSizeHook
 from mmadapt._batch.plan.hook import StepPlanHook
 from mmadapt._faults.hook import FaultToleranceHook
+from mmadapt._loading.hook import FastPipelineHook
 from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._schedulers.warmup import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._video.hook import FrameCacheHook
@@ -14,6 +15,7 @@ __version__ = '0.1.0'
 
 __all__ = [
     'AutoBatchSizeHook',
+    'FastPipelineHook',
     'FaultToleranceHook',
     'FrameCacheHook',
     'OOMRecoveryHook',

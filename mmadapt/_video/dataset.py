@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils.data import Dataset, get_worker_info
 
 from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._loading.allocator import keep_freed_memory
 from mmadapt._state.rng import preserve_rng
 from mmadapt._video.cache import SampleCache
-from mmadapt._video.loading.allocator import keep_freed_memory
 
 
 class CachedDataset(Dataset):

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.isolation import Reading, isolated
 from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._loading.allocator import keep_freed_memory
 from mmadapt._state.rng import preserve_rng
-from mmadapt._video.loading.allocator import keep_freed_memory
 from mmadapt._video.namespace import Namespace
 from mmadapt._video.options import can_encode_proxies
 from mmadapt._video.pipeline.clip_builder import ClipBuilder, first_line

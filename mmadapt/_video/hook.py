@@ -17,12 +17,12 @@ from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.view import RunnerView
+from mmadapt._loading.transfer import SharedMemoryCollate
 from mmadapt._resume.hook import Resumable
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import compare_formats, no_forecast
 from mmadapt._video.loading import prefetch
-from mmadapt._video.loading.collate import SharedMemoryCollate
 from mmadapt._video.loading.epochs import epoch_range, iterations_per_epoch
 from mmadapt._video.namespace import Namespace
 from mmadapt._video.options import parse_folder, parse_format, require_libraries

@@ -15,6 +15,7 @@ SIGNATURES = {
         "max_batch_size=None, multiple_of=1, max_scale=8, lr_scaling='sqrt', base_batch_size=None, "
         'rules=None)'
     ),
+    'FastPipelineHook': '()',
     'FaultToleranceHook': (
         "(*, max_time=None, on_nan='stop', max_bad_samples=0, worker_timeout='auto')"
     ),

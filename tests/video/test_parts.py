@@ -1,15 +1,11 @@
 """The plan, the stored values and the way batches travel."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
-from mmadapt._video.loading.collate import SharedMemoryCollate
 from mmadapt._video.pipeline.json_values import from_plain, to_plain
 from mmadapt._video.policy.compression import compression_pays
 from mmadapt._video.policy.windows import mean_window, window_length
@@ -77,48 +73,3 @@ def test_fields_keep_their_types():
     assert repr(from_plain(json.loads(json.dumps(to_plain(values))))) == repr(values)
     with pytest.raises(TypeError, match='set'):
         to_plain([{1}])
-
-
-def test_a_batch_arrives_as_it_was_sent():
-    large = torch.arange(200 * 301, dtype=torch.float32).view(200, 301)
-    sent = [
-        *(large, large.t()[3:], large.to(torch.uint8), large.bfloat16(), large > 7),
-        *(torch.tensor(5), torch.empty(0, 4), torch.ones(3).share_memory_()),
-    ]
-    (batch,) = DataLoader(
-        [sent], num_workers=1, collate_fn=SharedMemoryCollate(lambda batch: batch[0])
-    )
-    for ours, theirs in zip(batch, sent):
-        assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
-        assert torch.equal(ours, theirs)
-    batch[0].zero_()
-    assert torch.equal(batch[2], sent[2])
-
-
-def mapped_inode(tensor):
-    for line in Path('/proc/self/maps').read_text().splitlines():
-        start, end = (int(address, 16) for address in line.split()[0].split('-'))
-        if start <= tensor.data_ptr() < end:
-            return line.split()[4]
-    return None
-
-
-@pytest.mark.parametrize(('kept_bytes', 'is_reused'), [(2**30, True), (0, False)])
-def test_a_workers_file_is_used_again_only_once_nothing_holds_its_batch(kept_bytes, is_reused):
-    def batch_of(numbers):
-        return dict(inputs=torch.full((10_000 + 1000 * (numbers[0] % 5),), float(numbers[0])))
-
-    collate = SharedMemoryCollate(batch_of, kept_bytes)
-    held, files = {}, set()
-    for number, batch in enumerate(DataLoader(range(60), num_workers=1, collate_fn=collate)):
-        assert batch['inputs'].unique().tolist() == [number]
-        files.add(mapped_inode(batch['inputs']))
-        if number % 10 == 0:
-            held[number] = batch['inputs'][5:].numpy() if number % 20 else batch['inputs'].detach()
-        if number == 15:
-            if not (child := os.fork()):
-                held.clear()
-                os._exit(0)
-            os.waitpid(child, 0)
-    assert all((values == number).all() for number, values in held.items())
-    assert (len(files) < 20) == is_reused

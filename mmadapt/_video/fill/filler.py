@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mmadapt._core.errors import AdaptError
 from mmadapt._engine.keyed_loader import SampleKey, epoch_orders
+from mmadapt._loading.allocator import keep_freed_memory
 from mmadapt._video.cache import SampleCache
-from mmadapt._video.loading.allocator import keep_freed_memory
 from mmadapt._video.pipeline.clip_builder import ClipBuilder
 from mmadapt._video.policy.windows import mean_window
 from mmadapt._video.proxies import ProxyCache

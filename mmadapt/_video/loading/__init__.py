@@ -1,1 +1,1 @@
-"""The loader's side: collation through shared memory, prefetch and statistics."""
+"""The loader's side: epochs, prefetch and statistics."""

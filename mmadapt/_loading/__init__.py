@@ -1,0 +1,1 @@
+"""Making image samples, and bringing batches to the main process, for less CPU."""

@@ -1,0 +1,1 @@
+"""Faster versions of stock transforms. This package needs mmcv and OpenCV."""
