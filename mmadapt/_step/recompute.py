@@ -234,7 +234,9 @@ class Recomputation:
             for tensor, version in zip(inputs, versions)
             if _torch.version_of(tensor) != version
         }
-        segment.kept_storages |= set(map(storage_of, outside))
+        # Dropping a buffer frees nothing, and a later call of the block may have changed it.
+        buffers = filter(is_ordinary, block.buffers())
+        segment.kept_storages |= set(map(storage_of, (*outside, *buffers)))
         if written & segment.kept_storages or call.transcript.problem:
             if next(block.children(), None) is not None:
                 unrepeatable.add(block)

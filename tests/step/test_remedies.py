@@ -342,6 +342,19 @@ def test_a_write_that_autograd_forbids_still_raises(remedy):
         outcome(lambda: WritesAfterwards(Block), remedy)
 
 
+def test_a_norm_with_large_statistics_that_is_called_twice_is_recomputed():
+    def step(*remedies):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8192), nn.BatchNorm1d(8192), nn.Tanh())
+        with ExitStack() as stack:
+            for remedy in remedies:
+                stack.enter_context(parse_remedy(remedy).applied(model))
+            (model(torch.randn(4, 4)) * model(torch.randn(4, 4))).sum().backward()
+        return [each.grad for each in model.parameters()], [*model.buffers()]
+
+    torch.testing.assert_close(step('recompute'), step(), rtol=0, atol=0)
+
+
 def test_a_hook_inside_a_block_fires_once():
     def make_model():
         model = Net()
