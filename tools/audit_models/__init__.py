@@ -1,0 +1,1 @@
+"""The model audit. See ``python -m tools.audit_models --help`` and docs/models.md."""
