@@ -36,7 +36,7 @@ def test_the_attributes_that_rules_and_requirements_name():
     assert 'self.quantize = NormEMAVectorQuantizer' in inspect.getsource(VQKD.__init__)
 
 
-@pytest.mark.parametrize('name', sorted([*TWINS, *HOLDERS]))
+@pytest.mark.parametrize('name', sorted({*TWINS, *HOLDERS, *DIGESTS}))
 def test_the_stock_transforms_are_those_that_the_fast_ones_imitate(name):
     """On a new release: read what changed, and add the digest to _loading/fast/digests.py."""
     package, _, short = name.partition('.')
@@ -44,6 +44,8 @@ def test_the_stock_transforms_are_those_that_the_fast_ones_imitate(name):
         pytest.skip("needs mmcv's compiled ops")
     modules = dict(mmcv='mmcv.transforms', mmengine='mmengine.dataset')
     module = importlib.import_module(modules.get(package, f'{package}.datasets'))
+    if short.endswith('Boxes'):
+        module = importlib.import_module('mmdet.structures.bbox')
     stock = getattr(module, short, None) or getattr(module.transforms, short)
     assert name_of(stock) == name
     assert digest_of(stock, TWINS[name].relies_on if name in TWINS else ()) in DIGESTS[name]

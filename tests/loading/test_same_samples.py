@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from tests.loading.pipelines import (
     BOXES,
@@ -77,6 +78,15 @@ def test_a_cache_that_stock_and_the_fast_version_take_turns_with(records):
     steps = [dict(LOAD, color_type='unchanged'), *rtmdet()[1:]]
     colour = [each for each in records if each['img_id'] % 8 in (0, 5)]
     assert assert_as_stock('mmdet', colour * 3 + records + colour * 6, steps) > 20
+
+
+@ops
+def test_a_mosaic_of_another_kind_of_boxes(records):
+    def widen(results):
+        return dict(results, gt_bboxes=results['gt_bboxes'].to(torch.float64))
+
+    steps = rtmdet()
+    assert assert_as_stock('mmdet', records, [*steps[:2], widen, *steps[2:]]) == len(records)
 
 
 def random_detection_step(rng, has_masks):

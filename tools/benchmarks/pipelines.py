@@ -120,8 +120,9 @@ def measure(name: str, data: Path, rounds: int, with_peer: bool) -> tuple[str, b
     samples = recipe.batches * loaders[0].batch_size
     sides, is_same = [Side(loader, samples) for loader in loaders], True
     for number in range(WARM_ROUNDS + rounds):
-        prints = [side.run_round(is_timed=number >= WARM_ROUNDS) for side in sides]
-        is_same &= prints[0] == prints[1]
+        order = sides[::-1] if number % 2 else sides
+        prints = {side: side.run_round(is_timed=number >= WARM_ROUNDS) for side in order}
+        is_same &= prints[sides[0]] == prints[sides[1]]
     scale = 1000 / (rounds * samples)
     stock, fast, *peers = (side.worker + side.main for side in sides)
     cells = [

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 import pickle
-from abc import ABC, abstractmethod
 from typing import Any
 
 
-class Deferred(ABC):
+class Deferred:
     """It never changes, so copies of a sample may share it."""
 
-    @abstractmethod
+    # It is no ABC, whose isinstance is slow enough to show in a classification pipeline.
     def settle(self) -> Any:
         """A new value, as the stock transforms would have made it."""
+        raise NotImplementedError
 
     def __deepcopy__(self, memo: dict) -> Any:
         return self

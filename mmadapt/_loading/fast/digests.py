@@ -17,6 +17,7 @@ DIGESTS = {
     'mmdet.CachedMixUp': ['db3449c759aaa680'],
     'mmdet.CachedMosaic': ['ee1ff074e3961aec'],
     'mmdet.FilterAnnotations': ['e6fe6e83816a7483'],
+    'mmdet.HorizontalBoxes': ['934ba1675665e128'],
     'mmdet.LoadAnnotations': ['5ceb3c93e3f652aa'],
     'mmdet.MixUp': ['d202597cc43e883b'],
     'mmdet.Mosaic': ['605bbaaaf00eba43'],

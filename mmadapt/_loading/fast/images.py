@@ -152,7 +152,14 @@ def resized(source: DeferredImage, width: int, height: int) -> DeferredImage:
         is_copied = (round(rows * fy), round(columns * fx)) == (rows, columns)
         if is_halved or is_copied or not _HAS_OWN_RESIZE:
             return window.of(cv2.resize(source.pixels(), (width, height)))
-        return window.of(cv2.resize(source.draw(Window(0, rows, 0, columns)), None, fx=fx, fy=fy))
+        top = max(int(window.top / fy) - _MARGIN, 0)
+        left = max(int(window.left / fx) - _MARGIN, 0)
+        needed = Window(top, rows, left, columns)
+        part = source.draw(needed)
+        if top or left:  # What lies above and to the left reaches no pixel of the window.
+            drawn, part = part, np.empty((rows, columns, 3), np.uint8)
+            needed.of(part)[:] = drawn
+        return window.of(cv2.resize(part, None, fx=fx, fy=fy))
 
     return DeferredImage(height, width, draw)
 

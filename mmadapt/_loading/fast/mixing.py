@@ -8,6 +8,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
 
 from mmadapt._loading.fast.deferred import settle
 from mmadapt._loading.fast.geometry import RESIZING
@@ -21,6 +22,7 @@ from mmadapt._loading.fast.images import (
     resized,
     take_over,
 )
+from mmadapt._loading.fast.known import is_known, name_of
 from mmadapt._loading.fast.samples import CachedSample, copy_sample
 from mmadapt._loading.fast.twin import Twin, twin_of
 
@@ -94,12 +96,8 @@ class Mosaic(_Mixing):
     def _combine(self, results: dict, others: Sequence[dict], with_masks: bool) -> None:
         width, height = self.img_scale
         centre = [int(np.random.uniform(*self.center_ratio_range) * n) for n in (width, height)]
-        # Only boxes are changed in place, and masks may be.
-        parts = [
-            copy_sample(each) if with_masks else {**each, 'gt_bboxes': each['gt_bboxes'].clone()}
-            for each in (results, *others)
-        ]
-        tiles, masks = [], []
+        parts = [copy_sample(each) if with_masks else each for each in (results, *others)]
+        tiles, moves, masks = [], [], []
         for corner, part in zip(_CORNERS, parts):
             image = defer(part['img'])
             ratio = min(height / image.height, width / image.width)
@@ -109,17 +107,34 @@ class Mosaic(_Mixing):
             )
             dx, dy = left - crop[0], top - crop[1]
             tiles.append((image, Window(top, bottom, left, right), dx, dy))
-            part['gt_bboxes'].rescale_([ratio, ratio])
-            part['gt_bboxes'].translate_([dx, dy])
+            moves.append((ratio, dx, dy))
             if with_masks:
                 scaled = settle(part, 'gt_masks')['gt_masks'].rescale(float(ratio))
                 masks.append(_moved(scaled, (2 * width, 2 * height), dx, dy))  # in stock's order
         shape = 2 * height, 2 * width
-        boxes = parts[0]['gt_bboxes'].cat([part['gt_bboxes'] for part in parts], 0)
+        boxes = _placed([part['gt_bboxes'] for part in parts], moves)
         if self.bbox_clip_border:
             boxes.clip_(list(shape))
         results['img'] = DeferredImage(*shape, partial(_draw_tiles, tiles, self.pad_val))
         _join(results, parts, boxes, masks, shape)
+
+
+def _placed(groups: list, moves: list[tuple[float, int, int]]) -> Any:
+    """Each group of boxes scaled and then shifted, all joined."""
+    kind: Any = type(groups[0])
+    is_plain = all(type(each) is kind and each.tensor.dtype == torch.float32 for each in groups)
+    if is_plain and name_of(kind) == 'mmdet.HorizontalBoxes' and is_known(kind):
+        # The same two roundings, without torch's overhead for each group.
+        corners = [
+            boxes.tensor.numpy() * np.float32(ratio) + np.array([dx, dy, dx, dy], np.float32)
+            for boxes, (ratio, dx, dy) in zip(groups, moves)
+        ]
+        return kind(torch.from_numpy(np.concatenate(corners)), clone=False)
+    groups = [boxes.clone() for boxes in groups]
+    for boxes, (ratio, dx, dy) in zip(groups, moves):
+        boxes.rescale_([ratio, ratio])
+        boxes.translate_([dx, dy])
+    return kind.cat(groups, 0)
 
 
 def _draw_tiles(tiles: list, colour: Any, window: Window) -> np.ndarray:
