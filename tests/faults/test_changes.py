@@ -4,6 +4,7 @@ import itertools
 import random
 import signal
 import uuid
+import weakref
 from collections import Counter, defaultdict, deque
 
 import numpy as np
@@ -22,6 +23,11 @@ KILL, TERM = send(signal.SIGKILL), send(signal.SIGTERM)
 
 class Ramp:
     __slots__ = ('steps',)
+
+
+class Reading:
+    def __init__(self, loss):
+        self.loss = loss
 
 
 class Stateful(jobs.Net):
@@ -55,8 +61,14 @@ class Stateful(jobs.Net):
         self.mean.lerp_(loss.detach(), 0.3)
         self.peak = torch.maximum(self.peak, loss.detach())
         terms = [self.calls, self.ramp.steps, self.tick(), *self.counts.values(), *self.size]
-        terms += [self.threshold, self.random.rand(), self.mean, self.peak, self.last or 0]
-        self.last = loss.detach()
+        terms += [
+            self.threshold,
+            self.random.rand(),
+            self.mean,
+            self.peak,
+            self.last[0].loss if self.last else 0,
+        ]
+        self.last = [Reading(loss.detach())]
         return super().parse_losses(dict(loss=loss * self.factor * (1 + sum(terms) / 500)))
 
 
@@ -201,6 +213,31 @@ def test_what_cannot_be_stored_is_named_and_no_flag_claims_it(tmp_path):
     last = Job(tmp_path, HOOK, Attaches(), Reads())
     assert 'model.layers, Reads.name, Reads.numbers, Attaches.is_attached.' in last.log
     assert_same_weights(last, Job(tmp_path / 'whole', Attaches()))
+
+
+def test_odd_objects_and_a_hook_that_saves_its_own_dict(tmp_path):
+    class Odd(jobs.Net):
+        def __init__(self):
+            super().__init__()
+            self.scripted = torch.jit.script(nn.BatchNorm1d(2, affine=False))
+            self.owners = [weakref.proxy(self)]
+            self.seen = dict.fromkeys(range(250), 0)
+
+        def parse_losses(self, losses):
+            self.seen[len(self.seen)] = 1
+            return super().parse_losses(dict(loss=losses['loss_fit'] * len(self.seen) / 250))
+
+    class SavesItself(Hook):
+        def before_train_epoch(self, runner):
+            self.epoch = runner.epoch
+
+        def before_save_checkpoint(self, runner, checkpoint):
+            checkpoint['own'] = dict(vars(self))
+
+    for stop in (At(2, TERM), At(8, TERM)):
+        first = Job(tmp_path, HOOK, SavesItself(), stop, model=Odd)
+        assert 'Saved' in first.log and 'cannot hold' not in first.log, first.log
+    assert_same_weights(Job(tmp_path, HOOK, model=Odd), Job(tmp_path / 'whole', model=Odd))
 
 
 def test_a_hook_may_decline(tmp_path):

@@ -25,7 +25,7 @@ def describe(
     places = {path: now.places.get(path) or first.places[path] for path in paths}
     for path, place in places.items():
         try:
-            entry, packed = _entry(first.places.get(path), now.places.get(path), place, now)
+            entry, packed = _entry(path, first, now)
         except NotPlainError:
             lost.append(path)
             continue
@@ -43,20 +43,23 @@ def describe(
     }, lost
 
 
-def is_storable(path: str, first: Picture, now: Picture) -> bool:
-    present = now.places.get(path)
+def is_plain(path: str, first: Picture, now: Picture) -> bool:
+    """Whether this change can be stored, and builds no object."""
     try:
-        _entry(first.places.get(path), present, present or first.places[path], now)
+        packed = _entry(path, first, now)[1]
+        if packed is not None:
+            Packed(now.places[path].value)
     except NotPlainError:
         return False
     return True
 
 
-def _entry(
-    then: Place | None, now: Place | None, place: Place, picture: Picture
-) -> tuple[dict[str, Any], Packed | None]:
-    is_same_object = then is not None and now is not None and then.value is now.value
-    is_in_place = is_same_object and place.packed is not None and not isinstance(place.value, tuple)
+def _entry(path: str, first: Picture, picture: Picture) -> tuple[dict[str, Any], Packed | None]:
+    then, now = first.places.get(path), picture.places.get(path)
+    place = now or first.places[path]
+    # Only plain data can be refilled. Any other object stays, and is looked into.
+    is_in_place = bool(then and now and then.value is now.value and (then.packed or now.packed))
+    is_in_place = is_in_place and not isinstance(place.value, tuple)
     if not is_in_place and not picture.can_write(place):
         raise NotPlainError
     entry = dict(parent=place.parent, key=Packed(place.key).to_plain(), first=first_sum(then))
@@ -64,13 +67,10 @@ def _entry(
         return {**entry, 'is_deleted': True}, None
     if now.home is not None:
         return {**entry, 'home': now.home}, None
-    # A dict is looked into key by key, and is packed whole only where it is new.
-    is_new_dict = isinstance(now.value, dict) and not is_same_object
-    packed = Packed(now.value) if is_new_dict else now.packed
-    is_new_generator = isinstance(now.value, GENERATORS) and not is_same_object
-    is_new_parameter = isinstance(now.value, torch.nn.Parameter) and not is_same_object
-    if packed is None or is_new_generator or is_new_parameter:
+    is_irreplaceable = isinstance(now.value, (*GENERATORS, torch.nn.Parameter))
+    if now.is_too_large or (is_irreplaceable and not is_in_place):
         raise NotPlainError
+    packed = now.packed or picture.pack_whole(path)
     return {**entry, 'in_place': is_in_place, 'checksum': packed.checksum()}, packed
 
 
@@ -84,15 +84,14 @@ def apply(entries: Mapping[str, Any], picture: Picture, device: torch.device) ->
     missing, values = [], {path: place.value for path, place in picture.places.items()}
     # References come last, when what they refer to is in place.
     for path, entry in sorted(entries.items(), key=lambda item: 'home' in item[1]):
-        if entry['parent'] not in values or entry.get('home', entry['parent']) not in values:
+        try:
+            if 'home' in entry:
+                value = values[entry['home']]
+            else:
+                value = unpack(entry, device) if 'outline' in entry else ABSENT
+            if not (entry.get('in_place') and refill(values.get(path), value)):
+                picture.write(entry['parent'], unpack(entry['key'], device), value)
+                values[path] = value
+        except (NotPlainError, LookupError, TypeError, AttributeError):  # after an edit
             missing.append(path)
-            continue
-        if 'home' in entry:
-            value = values[entry['home']]
-        else:
-            value = ABSENT if 'is_deleted' in entry else unpack(entry, device)
-        if entry.get('in_place') and refill(values.get(path), value):
-            continue
-        picture.write(entry['parent'], unpack(entry['key'], device), value)
-        values[path] = value
     return missing

@@ -29,8 +29,9 @@ from mmadapt._state.object_copies import ABSENT, pickled, set_attribute, set_ite
 
 # These resume in their own way, whoever refers to them.
 _OF_THE_RUNNER = (Hook, BaseLoop, BaseOptimWrapper, _ParamScheduler, DataLoader, Sampler)
-# A data set's annotations are too many to look into. Only their replacement is noticed.
-_MOST_DATASET_ITEMS, _MOST_DATASET_BYTES = 256, 2**24
+# A larger dict, such as a vocabulary, is one value. A data set's larger collections and arrays are
+# its annotations, of which only a replacement is noticed.
+_MOST_ITEMS, _MOST_DATASET_BYTES = 256, 2**24
 _SEQUENCES = (list, tuple, deque)
 UNSAVED_BUFFERS = '_non_persistent_buffers_set'
 
@@ -55,6 +56,7 @@ class Place:
     packed: Packed | None = None
     home: str | None = None
     is_unreadable: bool = False
+    is_too_large: bool = False
 
 
 class Picture:
@@ -72,7 +74,11 @@ class Picture:
         for name, root in roots.items():
             pending = deque([(name, Place('', name, name, root), name == 'dataset')])
             while pending:
-                pending += self._visit(*pending.popleft())
+                path, place, in_dataset = pending.popleft()
+                try:
+                    pending += self._visit(path, place, in_dataset)
+                except Exception:  # Any object may be met here, and none is a reason to stop a run.
+                    place.sign, place.is_unreadable = 'unreadable', True
 
     def _note_model(self, model: nn.Module) -> None:
         """Layers and weights keep their own names, whatever else comes to refer to them."""
@@ -96,9 +102,10 @@ class Picture:
             return []
         in_dataset = in_dataset or isinstance(value, Dataset)
         if in_dataset and _is_annotations(value):
-            place.sign = (place.sign, id(value), len(value))
+            place.sign, place.is_too_large = (place.sign, id(value), len(value)), True
             return []
-        if not isinstance(value, dict) and self._pack(place, in_dataset):
+        has_keys_as_places = isinstance(value, dict) and len(value) <= _MOST_ITEMS
+        if not has_keys_as_places and self._pack(place, in_dataset):
             return []
         if place.parent and _is_shared(value):
             with suppress(Exception):
@@ -121,7 +128,7 @@ class Picture:
         except NotPlainError:
             return False
         if in_dataset and packed.nbytes > _MOST_DATASET_BYTES:
-            place.sign = (place.sign, id(place.value), packed.nbytes)
+            place.sign, place.is_too_large = (place.sign, id(place.value), packed.nbytes), True
         else:
             place.packed, place.sign = packed, packed.checksum()
         return True
@@ -158,6 +165,14 @@ class Picture:
                 covered.add(path)
                 changed.append(path)
         return changed
+
+    def pack_whole(self, path: str) -> Packed:
+        """The value at a path, with the objects in it that nothing else holds."""
+
+        def is_own(value: Any) -> bool:
+            return is_within(self._homes.get(id(value), path), [path]) and not _is_shared(value)
+
+        return Packed(self.places[path].value, self._weights, is_own)
 
     def sign_at(self, path: str) -> Any:
         return self.places[path].sign if path in self.places else None
@@ -227,13 +242,13 @@ def _show(key: Any) -> str:
 
 def _is_annotations(value: Any) -> bool:
     is_collection = isinstance(value, (dict, set, np.memmap, *_SEQUENCES))
-    return is_collection and len(value) > _MOST_DATASET_ITEMS
+    return is_collection and len(value) > _MOST_ITEMS
 
 
 def _is_shared(value: Any) -> bool:
-    if isinstance(value, nn.Module):
-        return is_model_wrapper(value)
-    return objects.is_stateless(type(value)) or isinstance(value, _OF_THE_RUNNER)
+    if objects.is_stateless(type(value)) or isinstance(value, _OF_THE_RUNNER):
+        return True
+    return isinstance(value, nn.Module) and is_model_wrapper(value)
 
 
 def _is_ours(value: Any) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -62,15 +63,22 @@ class Tracker:
         self._values: entries.Entries | None = None
         self._weights: TensorCopies | None = None
         self._may_be_edited = False
-        self._patches = [
-            Patch(hook, 'before_train_epoch', partial(self._watch, name, hook.before_train_epoch))
-            for name, hook in self._hooks.items()
-            if _may_switch(hook)
-        ]
+        self._watched = {name: hook for name, hook in self._hooks.items() if _may_switch(hook)}
+        if self._watched:  # It stays, since others wrap and unwrap this method in any order.
+            Patch(runner, 'call_hook', partial(self._call_hook, runner.call_hook))
 
     def close(self) -> None:
-        for patch in self._patches:
-            patch.undo()
+        self._watched = {}
+
+    def _call_hook(self, call_hook: Callable[..., None], fn_name: str, **kwargs: Any) -> None:
+        if fn_name != 'before_train_epoch':
+            return call_hook(fn_name, **kwargs)
+        # Only for this call, since a hook may put its own __dict__ into checkpoints.
+        with ExitStack() as stack:
+            for name, hook in self._watched.items():
+                watch = partial(self._watch, name, hook.before_train_epoch)
+                stack.enter_context(Patch(hook, fn_name, watch))
+            return call_hook(fn_name, **kwargs)
 
     def _picture(self) -> Picture:
         run, roots = self._run, {}
@@ -97,7 +105,7 @@ class Tracker:
         after = self._picture()
         changed = after.changes_since(before)
         self._touched.update(changed)
-        structure = [path for path in changed if not entries.is_storable(path, before, after)]
+        structure = [path for path in changed if not entries.is_plain(path, before, after)]
         structure += ['dataset'] * (self._run.loader() is not loader)
         if any(root_of(path) not in self._hooks for path in (*changed, *structure)):
             self._made.update({path: (name, after.sign_at(path)) for path in changed})
@@ -124,7 +132,7 @@ class Tracker:
         paths = now.changes_since(first)
         again = (p for p in sorted(self._touched) if p in first.places and not is_within(p, paths))
         values, lost = self._describe(
-            [*paths, *(path for path in again if entries.is_storable(path, first, now))], now
+            [*paths, *(path for path in again if entries.is_plain(path, first, now))], now
         )
         lost += [path for path, place in now.places.items() if place.is_unreadable]
         for path, (name, sign) in self._made.items():
@@ -134,7 +142,7 @@ class Tracker:
             self._named.update(news)
             self._run.logger.warning(
                 f'A checkpoint cannot hold {_listed(news)}, which a resumed run would start '
-                'afresh. It holds numbers, strings, arrays, tensors and containers of those.'
+                'afresh. It holds numbers, strings, arrays, tensors and simple objects of those.'
             )
         return dict(values=values, lost=lost, switches=[*self._switches], settings=self._settings)
 
@@ -149,7 +157,7 @@ class Tracker:
         for name in edited:
             if name in seen or _TOOLBOX_SWITCHES & set(class_names(type(self._hooks[name]))):
                 calls += [dict(hook=name, epoch=epoch) for epoch in range(runner.epoch)]
-        if self._patches and 'model' in self._first.places:
+        if self._watched and 'model' in self._first.places:
             # The checkpoint's weights hold already what those calls did to them.
             weights = self._run.bare_model.state_dict().values()
             self._weights = TensorCopies(filter(torch.is_tensor, weights), on_host=True)
@@ -162,7 +170,7 @@ class Tracker:
                 if call['epoch'] < present:  # The loop itself makes the call of the present one.
                     runner.train_loop._epoch = call['epoch']
                     runner.train_loop._iter = call['epoch'] * length
-                    self._hooks[call['hook']].before_train_epoch(runner)
+                    self._watch(call['hook'], self._hooks[call['hook']].before_train_epoch, runner)
 
     def _edited_hooks(self, kind: str) -> list[str]:
         then = self._saved.get('settings', {})

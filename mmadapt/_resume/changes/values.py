@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import random
+import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Mapping
-from functools import cached_property
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from mmadapt._state import objects
 from mmadapt._state.object_copies import generator_undo
 from mmadapt._state.tensors import SMALL_ELEMENTS, checksums, has_checksum
 
@@ -31,10 +33,16 @@ class Packed:
 
     Args:
         elsewhere: The ``id`` of each tensor that is stored in another place.
+        is_own: Whether an object belongs to this value alone. Without it, no instances are taken.
     """
 
-    def __init__(self, value: Any, elsewhere: Container[int] = ()) -> None:
-        self._elsewhere = elsewhere
+    def __init__(
+        self,
+        value: Any,
+        elsewhere: Container[int] = (),
+        is_own: Callable[[Any], bool] | None = None,
+    ) -> None:
+        self._elsewhere, self._is_own = elsewhere, is_own
         self._blocks: list[Any] = []
         if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             self._outline = ('generator', self._pack(generator_undo(value).args[-1]))
@@ -45,7 +53,7 @@ class Packed:
                 raise NotPlainError from None
         self.nbytes = sum(each.nbytes for each in self._blocks)
 
-    @cached_property
+    @functools.cached_property
     def outline_sum(self) -> int:
         """A checksum of all but the elements of tensors and arrays."""
         return zlib.crc32(ascii(self._outline).encode())
@@ -97,6 +105,8 @@ class Packed:
             self._blocks.append(value)
             is_on_device = value.device.type != 'cpu'
             return 'tensor', len(self._blocks) - 1, is_on_device, list(value.shape)
+        if self._is_own is not None and self._is_own(value) and _is_just_attributes(kind):
+            return 'instance', self._pack_items(vars(value)), kind.__module__, kind.__qualname__
         raise NotPlainError
 
     def _pack_items(self, mapping: Mapping) -> list:
@@ -109,6 +119,26 @@ def _small_as_array(block: Any) -> Any:
         return block
     flat = block.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
     return flat.view(torch.uint8).numpy()
+
+
+def _is_just_attributes(kind: Any) -> bool:
+    """Whether an empty instance and its ``__dict__`` make up the object, as for a data sample."""
+    special = ('__new__', '__del__', '__reduce__', '__reduce_ex__', '__getstate__', '__setstate__')
+    return (
+        bool(kind.__dictoffset__)
+        and all(getattr(kind, name, None) is getattr(object, name, None) for name in special)
+        and not (objects.slots_of(kind) or objects.has_hidden_state(kind))
+        and not objects.is_stateless(kind)
+        and _class_named(kind.__module__, kind.__qualname__) is kind
+    )
+
+
+def _class_named(module: str, name: str) -> Any:
+    """Nothing is imported for a checkpoint's sake."""
+    found = sys.modules.get(module)
+    for part in name.split('.'):
+        found = getattr(found, part, None)
+    return found
 
 
 def _bytes_of(array: np.ndarray) -> Any:
@@ -129,6 +159,12 @@ def unpack(plain: Mapping[str, Any], device: torch.device) -> Any:
         if kind in _MAPPINGS or kind == 'defaultdict':
             items = {build(key): build(value) for key, value in first}
             return defaultdict(_FACTORIES[rest[0]], items) if rest else _MAPPINGS[kind](items)
+        if kind == 'instance':
+            if not isinstance(cls := _class_named(*rest), type) or not _is_just_attributes(cls):
+                raise NotPlainError
+            instance: Any = object.__new__(cls)
+            vars(instance).update({key: build(value) for key, value in first})
+            return instance
         if kind == 'generator':
             return build(first)
         if kind == 'bytes':
@@ -160,9 +196,9 @@ def refill(target: Any, value: Any) -> bool:
         return False
     elif isinstance(target, np.ndarray) and target.shape == value.shape and target.flags.writeable:
         np.copyto(target, value)
-    elif isinstance(target, (list, deque, set)):
+    elif isinstance(target, (list, deque, set, dict)):
         target.clear()
-        (target.update if isinstance(target, set) else target.extend)(value)
+        (target.extend if isinstance(target, (list, deque)) else target.update)(value)
     else:
         return False
     return True
