@@ -10,6 +10,7 @@ from mmengine.config import Config
 from mmengine.dist import is_distributed
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._faults.restarts import avoid_dead_ranks
 
 _LAUNCHER_VARIABLES = {
     'pytorch': ('RANK', 'torchrun'),
@@ -41,6 +42,7 @@ def apply_launcher_arguments(cfg: Config, args: argparse.Namespace) -> None:
             raise AdaptError(
                 f'--launcher {cfg.launcher} needs {variable} to be set. Start it through {starter}.'
             )
+        avoid_dead_ranks()
 
 
 def close_process_group() -> None:

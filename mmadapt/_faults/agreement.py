@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from mmengine.dist import all_reduce, get_rank, get_world_size
+from mmengine.dist import all_reduce, get_world_size
 
 from mmadapt._resume.mailbox import Mailbox
 
@@ -120,8 +120,8 @@ class Agreement:
             self._changed.notify_all()
 
     def _vote(self, mailbox: Mailbox, ballot: tuple[Gap, int]) -> bytes:
-        vote, ranks = self._votes, get_world_size()
-        mailbox.put(f'{vote}/{get_rank()}', json.dumps(ballot).encode())
+        vote, ranks = self._votes, mailbox.ranks
+        mailbox.put(f'{vote}/{mailbox.rank}', json.dumps(ballot).encode())
         result = f'{vote}/result'
         if mailbox.count(f'{vote}/cast', 1) == ranks:
             ballots = [json.loads(mailbox.get(f'{vote}/{rank}') or '') for rank in range(ranks)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import threading
 import time
@@ -11,17 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
 from mmengine.dist import get_rank, get_world_size
 
-from mmadapt import _torch
+from mmadapt._resume.mailbox import new_store
 
 POLL_SECONDS = 1.0
 GRACE_SECONDS = 10.0
 SAVE_SECONDS = 600.0
-
-
-_run_numbers = itertools.count()
 
 
 class StopSignal:
@@ -31,11 +26,7 @@ class StopSignal:
     """
 
     def __init__(self, logger: Any) -> None:
-        restart = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')
-        self._store: Any = dist.PrefixStore(
-            f'mmadapt/oom/{restart}/{next(_run_numbers)}',
-            _torch.default_store(),
-        )
+        self._store = new_store()
         self._logger = logger
         self._world_size = get_world_size()
         self._rank = get_rank()

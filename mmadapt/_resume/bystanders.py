@@ -135,7 +135,7 @@ class Bystanders:
         try:
             for mark in (self.latest, self.window_start):
                 if mark.number == wanted:
-                    mailbox.put(f'answer/{get_rank()}', self._pack(mark))
+                    mailbox.put(f'answer/{mailbox.rank}', self._pack(mark))
         finally:
             mailbox.count('answered', 1)
 

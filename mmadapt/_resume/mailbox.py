@@ -11,13 +11,21 @@ from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
-from mmengine.dist import broadcast_object_list
+from mmengine.dist import broadcast_object_list, get_rank, get_world_size
 
 from mmadapt import _torch
 
 POLL_SECONDS = 0.1
 _WAIT_SECONDS = 0.005
 _NOTHING = b'\0'
+
+
+def new_store() -> Any:
+    """An unused part of the process group's store. Every rank calls this at the same point."""
+    # torchrun's store outlives a restart, and still holds the keys of the ranks before.
+    names = [uuid.uuid4().hex]
+    broadcast_object_list(names)
+    return dist.PrefixStore(f'mmadapt/{names[0]}', _torch.default_store())
 
 
 class Mailbox:
@@ -28,10 +36,9 @@ class Mailbox:
     """
 
     def __init__(self) -> None:
-        # torchrun's store outlives a restart, and still holds the keys of the ranks before.
-        names = [uuid.uuid4().hex]
-        broadcast_object_list(names)
-        self._store: Any = dist.PrefixStore(f'mmadapt/{names[0]}', _torch.default_store())
+        self._store = new_store()
+        # Read now, since a step may pose as other ranks while the thread runs.
+        self.rank, self.ranks = get_rank(), get_world_size()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 

@@ -1,5 +1,6 @@
 """What the hook relies on in torch's iterators and stores."""
 
+import importlib
 import inspect
 
 import pytest
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from mmadapt._faults.loading import torch_workers
+from mmadapt._faults.restarts import avoid_dead_ranks
 
 
 def test_an_iterator_can_be_read_and_its_workers_killed():
@@ -36,3 +38,18 @@ def test_a_store_can_be_asked_for_a_key_without_waiting_or_setting_it(tmp_path, 
     assert store.compare_set('key', b'', b'\xfffirst') == b'\xfffirst'
     assert store.compare_set('key', b'', b'second') == b'\xfffirst'
     assert store.compare_set('key', b'\0', b'\0') == b'\xfffirst'
+
+
+def test_restarted_ranks_do_not_see_the_keys_of_the_dead_ones(monkeypatch):
+    """The agent's store is this test's own, and the variables are those that torchrun sets."""
+    agent = torch.distributed.TCPStore('127.0.0.1', 0, 1, True)
+    module = importlib.import_module('torch.distributed.rendezvous')
+    monkeypatch.setattr(module, '_create_c10d_store', module._create_c10d_store)  # to undo it
+    variables = dict(MASTER_ADDR='127.0.0.1', MASTER_PORT=agent.port, RANK=0, WORLD_SIZE=1)
+    variables.update(LOCAL_WORLD_SIZE=1, TORCHELASTIC_USE_AGENT_STORE=True)
+    for restarts in range(2):
+        for name, value in dict(variables, TORCHELASTIC_RESTART_COUNT=restarts).items():
+            monkeypatch.setenv(name, str(value))
+        avoid_dead_ranks()
+        store, *_ = next(torch.distributed.rendezvous('env://'))
+        assert store.add('address', 1) == 1
