@@ -8,7 +8,6 @@ import sys
 import weakref
 from typing import Any, ClassVar
 
-from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader
@@ -19,13 +18,14 @@ from mmadapt._loading.early import join_loops_with
 from mmadapt._loading.transfer import SharedMemoryCollate
 from mmadapt._memory import host
 from mmadapt._recovery.report import warn
+from mmadapt._resume.hook import Resumable
 
 # Of what is free in /dev/shm. The rest is left for what the run needs without the hook.
 _SHARED_MEMORY_SHARE = 0.25
 
 
 @HOOKS.register_module()
-class FastPipelineHook(Hook):
+class FastPipelineHook(Resumable):
     """Makes the same training samples, bit for bit, for less CPU.
 
     It runs faster versions of the costly stock transforms of mmcv, mmdet, mmsegmentation and
@@ -52,6 +52,7 @@ class FastPipelineHook(Hook):
         self.before_loader_starts(loader)
 
     def before_run(self, runner: Runner) -> None:
+        super().before_run(runner)
         # Runner.val and Runner.test call this too, and build no training loop.
         if isinstance(runner._train_loop, BaseLoop):
             for loader in RunnerView(runner).train_loaders:

@@ -22,6 +22,7 @@ from tests.faults.jobs import (
 )
 
 DIE = send(signal.SIGKILL)
+READS = []  # of a forked rank; a checkpoint would bring back a count that its data set kept
 
 
 def hang():
@@ -118,11 +119,10 @@ def fails(rank, at_read):
     """A data set whose files are all unreadable on one rank, from some read on."""
 
     def on_read(_):
-        reads.append(True)
-        if rank in (None, get_rank()) and len(reads) > at_read:
+        READS.append(True)
+        if rank in (None, get_rank()) and len(READS) > at_read:
             raise OSError('truncated image')
 
-    reads = []
     return Samples(48, on_read)
 
 

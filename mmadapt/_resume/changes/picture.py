@@ -93,7 +93,7 @@ class Picture:
     def _visit(self, path: str, place: Place, in_dataset: bool) -> list[tuple[str, Place, bool]]:
         value = place.value
         self.places[path] = place
-        if _is_ours(value):
+        if is_ours(value):
             return []
         place.sign = type(value).__qualname__
         is_mutable = not objects.is_stateless(type(value)) and not isinstance(value, tuple)
@@ -229,7 +229,7 @@ def _shape_of(value: Any) -> Any:
     """What sets an object apart from others of its class, other than its members."""
     if isinstance(value, nn.Module):
         hooks = (hook for name in _torch.MODULE_HOOKS for hook in vars(value)[name].values())
-        return sum(not _is_ours(hook) for hook in hooks)
+        return sum(not is_ours(hook) for hook in hooks)
     if isinstance(value, (*_SEQUENCES, set, frozenset)):
         return len(value)
     return value.__qualname__ if isinstance(value, (types.FunctionType, type)) else None
@@ -251,9 +251,12 @@ def _is_shared(value: Any) -> bool:
     return isinstance(value, nn.Module) and is_model_wrapper(value)
 
 
-def _is_ours(value: Any) -> bool:
+def is_ours(value: Any) -> bool:
     """Whether mmadapt has put it in the place of a method, or around a data set."""
     while isinstance(value, (partial, types.MethodType)):
         value = value.func if isinstance(value, partial) else value.__func__
-    source = value if isinstance(value, types.FunctionType) else type(value)
-    return str(source.__module__).startswith('mmadapt.')
+    if isinstance(value, types.FunctionType):
+        return str(value.__module__).startswith('mmadapt.')
+    # An object whose class has been given a mixin of ours keeps the name, and is still the user's.
+    kinds = [kind for kind in type(value).__mro__ if kind.__name__ == type(value).__name__]
+    return all(str(kind.__module__).startswith('mmadapt.') for kind in kinds)

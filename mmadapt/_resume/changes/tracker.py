@@ -25,7 +25,7 @@ from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._resume.changes import entries
 from mmadapt._resume.changes.entries import first_sum
-from mmadapt._resume.changes.picture import Picture, is_within, root_of
+from mmadapt._resume.changes.picture import Picture, is_ours, is_within, root_of
 from mmadapt._resume.mid_epoch import SchedulePosition
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import TensorCopies
@@ -86,7 +86,7 @@ class Tracker:
         if not run.is_wrapped or isinstance(self._runner.model, MMDistributedDataParallel):
             roots['model'] = run.bare_model
         dataset = getattr(run.loader(), 'dataset', None)
-        if not type(dataset).__module__.startswith('mmadapt.'):  # or it wraps the last one
+        if not is_ours(dataset):  # or it wraps the last one
             self._dataset = dataset
         return Picture({**roots, 'dataset': self._dataset, **self._hooks})
 
