@@ -40,6 +40,7 @@ class Replica:
         last: The replica that the model was before its latest changes.
         cache: See ``ModuleBackup``.
         trained: The storages of the trained parameters. A view of one is the optimizer's too.
+        left_out: The ``id`` of each parameter whose values are kept in another way.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Replica:
         last: Replica | None,
         cache: dict[str, ObjectCopies],
         trained: Collection[int],
+        left_out: Collection[int] = (),
     ) -> None:
         self.parts = walk_parts(module, cache)
         parameters = found_in(self.parts, 'parameters')
@@ -59,7 +61,9 @@ class Replica:
             self._small.append(RunningStatistics(self.statistics))
         except (TypeError, RuntimeError, ValueError):  # none, or some are None or on another device
             tensors += self.statistics
-        self._still, moving = find_still(_untrained(parameters, trained))
+        self._still, moving = find_still(
+            _untrained([each for each in parameters if id(each) not in left_out], trained)
+        )
         tensors = _untrained(tensors, trained) + moving
         most = _most_elements_copied(tensors)
         self._small.append(TensorCopies((t for t in tensors if t.numel() <= most), on_host=False))

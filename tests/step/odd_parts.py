@@ -319,6 +319,21 @@ class StateAcrossMeetings(InDict):
         return super().forward(scaled) * self.now / self.most
 
 
+class TeacherAcrossMeetings(nn.Module):
+    """Each device moves its own frozen weights, which the backward pass then reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = (nn.Parameter(torch.ones(n), False) for n in (WIDTH, 2**17))
+
+    def forward(self, hidden):
+        self.small.data.lerp_(hidden.detach().mean(0), 0.5)
+        self.large.data = self.large.data.lerp(level(hidden), 0.5)
+        scaled = hidden * self.small * self.large[:WIDTH]
+        dist.barrier()
+        return scaled + sum(all_gather(self.small)) * self.large[-1]
+
+
 class KnowsItsRank(nn.Module):
     def forward(self, hidden):
         return hidden * (1 + dist.get_rank())
@@ -363,7 +378,7 @@ REPRODUCED = [
 ]
 IN_LOCKSTEP = [
     *(Synced, SyncedInCheckpoint, ShufflesIntoAQueue, Contrasts, TalksOnlyInBackward, GathersLate),
-    *(StateAcrossMeetings, KnowsItsRank, CallsEveryCollective),
+    *(StateAcrossMeetings, TeacherAcrossMeetings, KnowsItsRank, CallsEveryCollective),
 ]
 REFUSED = {
     ReadsItsRankWhenBuilt: 'ReadsItsRankWhenBuilt asked for the number of devices or for its rank',

@@ -53,6 +53,7 @@ def on_wrappers():
     buffers = [odd_parts.InBuffer, odd_parts.InReplacedBuffer, odd_parts.FreezesItsNorm]
     static = dict(DDP, static_graph=True)
     talking = [odd_parts.Synced, odd_parts.StateAcrossMeetings, odd_parts.Contrasts]
+    talking.append(odd_parts.TeacherAcrossMeetings)
     # Beside another part that talks, these would not have to be found.
     unseen = [odd_parts.GathersLate, odd_parts.TalksOnlyInBackward, odd_parts.CallsEveryCollective]
     spike = dict(type=f'{odd_parts.__name__}.RunsOutOfMemory')

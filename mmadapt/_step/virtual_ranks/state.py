@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from mmadapt._state.backup import ModuleBackup, found_in, warn_of_lost
 from mmadapt._state.edits import Edits
 from mmadapt._state.object_copies import ObjectCopies
 from mmadapt._state.replica import Replica, trained_storages
+from mmadapt._step.virtual_ranks.frozen_apart import FrozenApart
 
 
 class DeviceStates:
@@ -34,6 +35,7 @@ class DeviceStates:
         self._present: Replica | None = None
         self._walks: dict[str, ObjectCopies] = {}
         self._broadcast: list[tuple[dict, str, torch.Tensor]] = []
+        self._apart: FrozenApart | None = None
         self._unstarted: set[int] = set()
         self._has_warned = False
 
@@ -82,17 +84,47 @@ class DeviceStates:
         """Run a step as ``count`` ranks that ``switch``. It begins and ends as the first."""
         for rank in range(count):
             self._replicas.setdefault(rank, self._replicas[0])
-        self._unstarted = set(range(1, count))
-        with self.all_or_nothing(), self.as_rank(0):
-            yield
+        self._unstarted = set(range(count))
+        self._apart = apart = FrozenApart(self._replicas.values(), self.shared_tensors())
+        try:
+            with self.all_or_nothing():
+                self._take_turn(0)
+                yield
+                self._pause(0)
+                self._apart = None
+                if apart.ids:
+                    self._bring_together(apart, count)
+        finally:
+            self._apart = None
 
     def switch(self, old: int, new: int) -> None:
         """In the middle of their steps."""
-        self._replicas[old] = self._capture()
-        self._become(self._replicas[new])
-        if new in self._unstarted:
-            self._unstarted.remove(new)
+        self._pause(old)
+        self._take_turn(new)
+
+    def _pause(self, rank: int) -> None:
+        assert self._apart is not None
+        self._replicas[rank] = self._capture(self._apart.ids)
+        self._apart.put_aside(rank)
+
+    def _take_turn(self, rank: int) -> None:
+        assert self._apart is not None
+        self._become(self._replicas[rank])
+        if rank in self._unstarted:
+            self._unstarted.remove(rank)
             self._take_broadcast()
+            self._apart.move_out(rank)
+        else:
+            self._apart.take_up(rank)
+
+    def _bring_together(self, apart: FrozenApart, count: int) -> None:
+        """Make each replica whole again. Where they are alike, they share one copy."""
+        whole = None
+        for rank in reversed(range(count)):
+            self._become(self._replicas[rank])
+            apart.move_back(rank)
+            self._present = whole or self._present
+            self._replicas[rank] = whole = self._capture()
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -170,8 +202,8 @@ class DeviceStates:
         held = (vars(m)[_torch.BUFFERS] for m in self._model.modules() if isinstance(m, kind))
         return [(at, name) for at in held for name, buffer in at.items() if buffer is not None]
 
-    def _capture(self) -> Replica:
-        self._present = Replica(self._model, self._present, self._walks, self._trained)
+    def _capture(self, left_out: Collection[int] = ()) -> Replica:
+        self._present = Replica(self._model, self._present, self._walks, self._trained, left_out)
         return self._present
 
     def _become(self, replica: Replica) -> None:
