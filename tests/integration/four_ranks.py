@@ -180,7 +180,8 @@ def train(folder, configs, rank, world_size):
     for name, cfg in configs.items():
         if RECIPES[name] in IN_LOCKSTEP:  # They come last. Their tiny maps magnify rounding.
             torch.set_default_dtype(torch.float64)
-            torch.Tensor.float, torch.float32 = torch.Tensor.double, torch.float64
+            torch.Tensor.float = torch.Tensor.double
+            torch.float = torch.float32 = torch.float64
         if world_size < 4:
             cfg = with_hook(cfg, mode='exact', base_batch_size=4 * cfg.train_dataloader.batch_size)
         launcher = 'pytorch' if world_size > 1 else 'none'
