@@ -82,3 +82,19 @@ def test_rounding_is_not_taken_for_a_loss_that_each_device_normalises(loss, is_f
     wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), 0))
     examine(traits, model, wrapper, lambda at: dict(inputs=inputs[at], labels=labels[at]), 2, True)
     assert bool(traits.per_device) is is_found
+
+
+class MeanOfItsPositives(Net):
+    def forward(self, inputs, labels, mode):
+        losses = functional.cross_entropy(self.layers(inputs), labels, reduction='none')
+        return dict(loss=losses[labels == 0].mean())
+
+
+def test_a_mean_on_each_device_is_found_while_all_of_its_terms_are_equal():
+    model, traits = MeanOfItsPositives(), Traits()
+    for parameter in model.layers[3].parameters():
+        nn.init.zeros_(parameter)
+    inputs, labels = torch.linspace(-3, 3, 24).sin().view(4, 6), torch.tensor([0, 0, 0, 1])
+    wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), 0))
+    examine(traits, model, wrapper, lambda at: dict(inputs=inputs[at], labels=labels[at]), 2, True)
+    assert traits.per_device == 'each device normalises its own loss'

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmadapt._batch.probe.traits import PADS, Traits
+from mmadapt._batch.probe.per_device import PADS
+from mmadapt._batch.probe.traits import Traits
 from mmadapt._core.global_batch import Target
 
 

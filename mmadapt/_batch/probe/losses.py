@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,7 +46,15 @@ class Losses:
         self._needs_graph = True  # It differentiates inside its forward pass.
         return self._step(samples)
 
-    def _step(self, samples: Any) -> Terms:
+    def add_gradients(self, samples: Any, weight: float) -> None:
+        """Add those of ``weight`` times the loss, in full precision, to the parameters'."""
+        with (
+            Patch(self, '_needs_graph', True),
+            Patch(self._optim_wrapper, 'optim_context', nullcontext),
+        ):
+            self._step(samples, weight)
+
+    def _step(self, samples: Any, weight: float = 0.0) -> Terms:
         self.calls.clear()
         terms = {}
 
@@ -55,6 +63,8 @@ class Losses:
                 self.calls[name] += 1
                 if name == 'update_params' and loss is not None:
                     terms[''] = float(loss.detach())
+                    if weight and loss.requires_grad:
+                        (loss * weight).backward()
 
             return note
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import compress
@@ -15,21 +14,15 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch import nn
 
 from mmadapt._batch.probe.losses import Losses, Terms, above_floors, turn_off_dropout
-from mmadapt._batch.probe.prepared import preprocessed_once
+from mmadapt._batch.probe.per_device import BatchOf, find_per_device
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import ModuleBackup
 from mmadapt._state.rng import preserve_rng
 from mmadapt._state.tensors import checksums, has_checksum
-from mmadapt._step.virtual_ranks import normalizers
 from mmadapt._step.virtual_ranks.loader import as_rank
 from mmadapt._step.virtual_ranks.sync_norm import is_synced, is_synced_here, training_norms
 from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, RankWatch, built_for_the_ranks
 
-# Makes a batch of the samples at these positions in one list.
-BatchOf = Callable[[Sequence[int]], Any]
-
-PADS = 'each device pads its own batch'
-_DRAWS = 'each device may normalise its own loss (random sampling hides whether it does)'
 # A term of the loss is a sum if a batch of each sample twice makes it this much larger.
 _SUMMED_GROWTH = 1.6
 
@@ -80,6 +73,7 @@ def examine(
     batch_of: BatchOf,
     size: int,
     sync_bn: bool,
+    only_growth: bool = False,
 ) -> None:
     """Fill in ``traits`` from a few forward passes. They change the model, so use a sandbox.
 
@@ -90,6 +84,7 @@ def examine(
         batch_of: Over ``2 * size`` samples.
         size: The smallest batch that the model can train on.
         sync_bn: Whether the config converts every BatchNorm once it has several ranks.
+        only_growth: Whether to stop once it is known how the loss follows the batch size.
     """
     norms = training_norms(model)
     synced = [is_synced(norm, sync_bn) for norm in norms]
@@ -131,12 +126,16 @@ def examine(
     # A queue of gathered keys may not take batches of two sizes in turn. The run has no need to.
     with suppress(AssertionError, RuntimeError) if traits.collectives else nullcontext():
         _find_growth(traits, losses, first, once, again)
+        if only_growth:
+            return
         for norm in norms:
             norm.eval()
         if _remembers_samples(model, losses, first, second):
             traits.per_device = 'each device keeps state of its own'
         else:
-            traits.per_device = _find_per_device(traits, model, optim_wrapper, batch_of, size)
+            traits.per_device = find_per_device(
+                model, optim_wrapper, batch_of, size, traits.shared_normalizers
+            )
 
 
 def _counts_ranks(losses: Losses, positions: range, once: Terms, again: Terms) -> bool:
@@ -205,62 +204,6 @@ def _remembers_samples(model: nn.Module, losses: Losses, first: range, second: r
             found.append(losses(first).get('', 0.0))
         backup.try_to_restore()
     return abs(found[0] - found[1]) > 1e-4 * abs(found[0])
-
-
-def _find_per_device(
-    traits: Traits, model: nn.Module, optim_wrapper: Any, batch_of: BatchOf, size: int
-) -> str:
-    """Pieces may be merged only where two devices have been shown to add up to one batch."""
-    first, second = range(size), range(size, 2 * size)
-    # Each half twice, since kernels for another batch size round otherwise, and AMP magnifies that.
-    devices = [*first, *first], [*second, *second]
-    losses = Losses(model, optim_wrapper, batch_of)
-    found = _compare_with_devices(traits, model, losses, [*first, *second], devices)
-    if found not in (PADS, _DRAWS):
-        return found
-    # That may be the preprocessor's doing, and hide what the loss does.
-    both = batch_of([*devices[0], *devices[1]])
-    try:
-        with preprocessed_once(model, both, 4 * size, stacked=False) as part_of:
-            losses = Losses(model, optim_wrapper, part_of)
-            halves = range(2 * size), range(2 * size, 4 * size)
-            beyond = _compare_with_devices(traits, model, losses, range(size, 3 * size), halves)
-    except Exception as error:  # The run itself has no need of these passes.
-        if is_out_of_memory(error):
-            raise
-        return 'each device may normalise its own loss (its batch cannot be cut to check)'
-    return beyond or (PADS if found == PADS else '')
-
-
-def _compare_with_devices(
-    traits: Traits, model: nn.Module, losses: Losses, samples: Any, devices: Sequence[Any]
-) -> str:
-    """Compare one batch with two devices that have half of it each, while BatchNorm is frozen."""
-    shared = normalizers.SharedNormalizers(model)
-    if traits.shared_normalizers:
-        for half in devices:
-            with shared.collecting(len(half)):
-                losses(half)
-        shared.reduce()
-    halves, shapes = [], set()
-    for half in devices:
-        with shared.supplying(len(half)) if traits.shared_normalizers else nullcontext():
-            halves.append(losses(half))
-        shapes.add(losses.input_shape)
-    if len(shapes) > 1:
-        return PADS
-    whole, again = (losses(samples) for _ in range(2))
-    # Term by term, since a large one that is a plain mean would hide the others.
-    names = whole.keys() & again.keys() & halves[0].keys() & halves[1].keys()
-
-    def differs(name: str, expected: float) -> bool:
-        return abs(whole[name] - expected) > 1e-4 * abs(expected) + 1e-6 * abs(whole[''])
-
-    if any(differs(name, again[name]) for name in names):
-        return _DRAWS
-    if any(differs(name, sum(half[name] for half in halves) / 2) for name in names):
-        return 'each device normalises its own loss'
-    return ''
 
 
 def _list_lengths(model: nn.Module) -> dict[str, int]:

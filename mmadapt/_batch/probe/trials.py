@@ -294,7 +294,9 @@ class Trials:
             return source.collate([samples[position] for position in positions])
 
         sync_bn = converts_to_sync_norm(self._run.runner.cfg, self._run.bare_model)
-        work = partial(examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn)
+        work = partial(
+            examine, traits, batch_of=batch_of, size=size, sync_bn=sync_bn, only_growth=tolerant
+        )
         self._sandbox.tolerant = tolerant
         self._sandbox.experiment(work, self._own_limit)
         traits.per_batch += per_batch_settings(self._run.bare_model, self._options.rules)
