@@ -30,7 +30,7 @@ class _NextCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._patch.undo()
-        step = self._method
+        step: Any = self._method
         for layer in sorted(self.wrappers):
             inner, step = step, partial(self.wrappers[layer], step)
             step.__wrapped__ = inner  # Recovery looks at which step the model has.

@@ -8,6 +8,7 @@ import importlib
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from mmengine import Config
@@ -116,15 +117,7 @@ def rtmdet(digits):
     cfg = recipes.rtmdet(digits, DETECT)
     cfg.train_dataloader.update(batch_size=2)
     cfg.train_dataloader.dataset.indices = 24
-    cfg.model.bbox_head.anchor_generator.type = f'{__name__}.wide_points'
     return cfg
-
-
-def wide_points(**options):
-    """In float64, as the rest of the model is."""
-    points = importlib.import_module('mmdet.models.task_modules').MlvlPointGenerator(**options)
-    points.grid_priors = partial(points.grid_priors, dtype=torch.float64)
-    return points
 
 
 def moco(digits):
@@ -147,6 +140,14 @@ def two_views(cfg):
     cfg.model.backbone.update(num_stages=1, strides=(1,), dilations=(1,), out_indices=(0,))
     cfg.model.neck.in_channels = 8
     return cfg
+
+
+def use_float64():
+    torch.set_default_dtype(torch.float64)
+    torch.Tensor.float = torch.Tensor.double
+    wide = SimpleNamespace(**{**vars(torch), 'float': torch.float64, 'float32': torch.float64})
+    for name in ('dense_heads.rtmdet_head', 'task_modules.assigners.dynamic_soft_label_assigner'):
+        importlib.import_module(f'mmdet.models.{name}').torch = wide
 
 
 def sync_batch_norm(norm, inputs):
@@ -179,9 +180,7 @@ def train(folder, configs, rank, world_size):
     results = {}
     for name, cfg in configs.items():
         if RECIPES[name] in IN_LOCKSTEP:  # They come last. Their tiny maps magnify rounding.
-            torch.set_default_dtype(torch.float64)
-            torch.Tensor.float = torch.Tensor.double
-            torch.float = torch.float32 = torch.float64
+            use_float64()
         if world_size < 4:
             cfg = with_hook(cfg, mode='exact', base_batch_size=4 * cfg.train_dataloader.batch_size)
         launcher = 'pytorch' if world_size > 1 else 'none'

@@ -119,7 +119,7 @@ class VirtualJob:
     def _results(self, call: Collective) -> list[torch.Tensor]:
         """The values of this rank's outputs."""
         name, kind, outputs = call.name, call.kind, call.outputs
-        options = call.args[-1] if call.args else None
+        options: Any = call.args[-1] if call.args else None
         if kind is Kind.ALL_REDUCE or name == 'reduce':
             totals = [self.reduce(each, name, _operation_of(options)) for each in outputs]
             return totals if name != 'reduce' or self.rank == options.rootRank else []
@@ -185,7 +185,7 @@ def _refusal(what: str) -> AdaptError:
 def _group_class() -> type:
     class VirtualGroup(dist.ProcessGroup):
         def __init__(self, job: VirtualJob) -> None:
-            super().__init__(0, job.size)  # type: ignore[call-overload]
+            super().__init__(0, job.size)  # type: ignore[call-arg]
             self.job = job
 
         def rank(self) -> int:
