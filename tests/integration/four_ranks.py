@@ -181,7 +181,10 @@ def train(folder, configs, rank, world_size):
     for name, cfg in configs.items():
         if RECIPES[name] in IN_LOCKSTEP:  # They come last. Their tiny maps magnify rounding.
             use_float64()
-        if world_size < 4:
+        if world_size < 4 and name == 'rtmdet':  # With its many layers, the probe would take long.
+            plan = dict(global_batch_size=8, piece_size=2, lockstep=True)
+            cfg.custom_hooks = [dict(type='mmadapt.StepPlanHook', **plan)]
+        elif world_size < 4:
             cfg = with_hook(cfg, mode='exact', base_batch_size=4 * cfg.train_dataloader.batch_size)
         launcher = 'pytorch' if world_size > 1 else 'none'
         run = Run(cfg, folder / f'{name}{world_size}', launcher=launcher, log_level='ERROR')

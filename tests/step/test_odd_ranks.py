@@ -98,13 +98,15 @@ class CpuScaler(AmpOptimWrapper):
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, 'GradScaler'), reason='needs a scaler for the CPU')
-@pytest.mark.parametrize('accumulation', [1, 2])
-def test_gradients_in_half_precision_have_the_recipes_scale(tmp_path, accumulation):
+@pytest.mark.parametrize(('accumulation', 'lockstep'), [(1, False), (2, False), (2, True)])
+def test_gradients_in_half_precision_have_the_recipes_scale(tmp_path, accumulation, lockstep):
     """They are near underflow, where a quarter of the scale would lose most of their bits."""
     cfg = recipe(length=64, wrapper=dict(accumulative_counts=accumulation))
     cfg.model = dict(type=f'{__name__}.HalfGradients', weight=1e-6)
     cfg.optim_wrapper.optimizer.lr = 1e5
     scaled = odd_ranks.exact(cfg)
+    if lockstep:
+        scaled.custom_hooks[-2]['lockstep'] = True
     scaled.optim_wrapper.type = f'{__name__}.CpuScaler'
     expected = emulate_devices(cfg, tmp_path, accumulation=accumulation)
     weights = Run(scaled, tmp_path).runner.model.state_dict()
