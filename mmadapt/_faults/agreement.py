@@ -8,6 +8,7 @@ those gaps is one that no rank has passed, so all can stop in it.
 from __future__ import annotations
 
 import json
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from mmadapt._resume.mailbox import Mailbox
 # A rank's thread cannot vote while the rank holds the interpreter's lock, in an op that may itself
 # be waiting for the others. So a vote lapses, the ranks go on, and it is called again.
 _VOTE_SECONDS = 1.0
+_LAPSE = 2**20  # What a lapse adds to the tally, where a vote adds 1.
 
 # The stretch of training or validation, and the steps that are done in it.
 Gap = tuple[int, int]
@@ -122,10 +124,16 @@ class Agreement:
     def _vote(self, mailbox: Mailbox, ballot: tuple[Gap, int]) -> bytes:
         vote, ranks = self._votes, mailbox.ranks
         mailbox.put(f'{vote}/{mailbox.rank}', json.dumps(ballot).encode())
-        result = f'{vote}/result'
-        if mailbox.count(f'{vote}/cast', 1) == ranks:
-            ballots = [json.loads(mailbox.get(f'{vote}/{rank}') or '') for rank in range(ranks)]
-            gaps, statuses = zip(*ballots)
-            return mailbox.put(result, json.dumps([max(gaps), max(statuses)]).encode())
-        found = mailbox.wait_for(lambda: mailbox.get(result), _VOTE_SECONDS)
-        return found or mailbox.put(result, b'null')
+        result, tally = f'{vote}/result', f'{vote}/tally'
+        if mailbox.count(tally, 1) != ranks:
+            if found := mailbox.wait_for(lambda: mailbox.get(result), _VOTE_SECONDS):
+                return found
+            # The first rank to lose patience sees from the tally whether all had voted by then.
+            lapses, votes = divmod(mailbox.count(tally, _LAPSE), _LAPSE)
+            if lapses > 1:
+                return mailbox.wait_for(lambda: mailbox.get(result), math.inf) or b'null'
+            if votes < ranks:
+                return mailbox.put(result, b'null')
+        ballots = [json.loads(mailbox.get(f'{vote}/{rank}') or '') for rank in range(ranks)]
+        gaps, statuses = zip(*ballots)
+        return mailbox.put(result, json.dumps([max(gaps), max(statuses)]).encode())

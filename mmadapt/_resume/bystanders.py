@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from mmengine.dist import get_rank, get_world_size
 from mmengine.runner import Runner
 
 from mmadapt import _torch
@@ -95,16 +94,17 @@ class Bystanders:
             copied = torch.cuda.current_stream(self._device).record_event()
         self.latest = Mark(self.latest.number + 1, draws, statistics, copied)
 
-    def claim(self, mark: Mark) -> int:
-        """Ask for the others' marks. Returns the rank that was the first to ask, which saves."""
-        request = json.dumps([get_rank(), self.latest.number, mark.number]).encode()
+    def claim(self, mark: Mark) -> bool:
+        """Ask for the others' marks. False if another rank was first, and so saves the run."""
         with suppress(RuntimeError):  # The store's host has gone.
-            return json.loads(self._mailbox.put('request', request))[0]
-        return get_rank()
+            if self._mailbox.count('claims', 1) > 1:
+                return False
+            self._mailbox.put('request', json.dumps([self.latest.number, mark.number]).encode())
+        return True
 
     def collect(self) -> list[dict[str, Any]]:
         """Each rank's generators and buffers, or nothing unless all have answered."""
-        mailbox, ranks = self._mailbox, get_world_size()
+        mailbox, ranks = self._mailbox, self._mailbox.ranks
         with suppress(RuntimeError):
             if mailbox.wait_for(lambda: mailbox.count('heard') == ranks, _HEARING_SECONDS):
                 mailbox.wait_for(lambda: mailbox.count('answered') == ranks, _FINISHING_SECONDS)
@@ -130,7 +130,7 @@ class Bystanders:
             return
         self._has_answered = True
         mailbox.count('heard', 1)
-        _, reached, wanted = json.loads(request)
+        reached, wanted = json.loads(request)
         mailbox.wait_for(lambda: self.latest.number >= reached, _FINISHING_SECONDS)
         try:
             for mark in (self.latest, self.window_start):

@@ -17,7 +17,6 @@ from mmadapt import _torch
 
 POLL_SECONDS = 0.1
 _WAIT_SECONDS = 0.005
-_NOTHING = b'\0'
 
 
 def new_store() -> Any:
@@ -64,13 +63,13 @@ class Mailbox:
         return self._store.add(key, more)
 
     def put(self, key: str, value: bytes) -> bytes:
-        """The first value that a key gets stays. Returns that one."""
-        return self._store.compare_set(key, b'', value)
+        self._store.set(key, value)
+        self.count(f'{key}/is_set', 1)
+        return value
 
     def get(self, key: str) -> bytes | None:
-        # For a key that it lacks, the store sets nothing and returns what was expected.
-        value = self._store.compare_set(key, _NOTHING, _NOTHING)
-        return None if value == _NOTHING else value
+        # The store's own get would wait for the key, and its compare_set crashes torch 2.1.
+        return self._store.get(key) if self.count(f'{key}/is_set') else None
 
     def wait_for(self, found: Callable[[], Any], seconds: float) -> Any:
         """The first result of ``found`` that is true, or its last."""

@@ -122,9 +122,8 @@ class Saver:
         if together or others is None:
             return self._save(points, filename, loop, together)
         is_inside = mid_epoch.is_inside_window(runner)
-        first = others.claim(others.window_start if is_inside else others.latest)
-        if first != get_rank():
-            return others.wait_until_saved() or f'Rank {first} has failed too, and saves the run.'
+        if not others.claim(others.window_start if is_inside else others.latest):
+            return others.wait_until_saved() or 'Another rank has failed too, and saves the run.'
         others.report_saved(text := self._save(points, filename, loop, together))
         return text
 

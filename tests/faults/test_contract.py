@@ -10,6 +10,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from mmadapt._faults.loading import torch_workers
 from mmadapt._faults.restarts import avoid_dead_ranks
+from mmadapt._resume import mailbox
 
 
 def test_an_iterator_can_be_read_and_its_workers_killed():
@@ -31,13 +32,14 @@ def test_the_names_that_only_a_pinning_or_persistent_loader_has():
 
 
 @pytest.mark.parametrize('kind', ['TCPStore', 'FileStore'])
-def test_a_store_can_be_asked_for_a_key_without_waiting_or_setting_it(tmp_path, kind):
+def test_a_store_can_be_asked_for_a_key_without_waiting(tmp_path, monkeypatch, kind):
     arguments = ('127.0.0.1', 0, 1, True) if kind == 'TCPStore' else (str(tmp_path / 'store'), 1)
     store = getattr(torch.distributed, kind)(*arguments)
-    assert store.compare_set('key', b'\0', b'\0') == b'\0'
-    assert store.compare_set('key', b'', b'\xfffirst') == b'\xfffirst'
-    assert store.compare_set('key', b'', b'second') == b'\xfffirst'
-    assert store.compare_set('key', b'\0', b'\0') == b'\xfffirst'
+    monkeypatch.setattr(mailbox, 'new_store', lambda: store)
+    box = mailbox.Mailbox()
+    assert box.get('key') is None and box.count('tally') == 0
+    box.put('key', b'\xff\0')
+    assert box.get('key') == b'\xff\0' and box.count('tally', 2**20) == 2**20
 
 
 def test_restarted_ranks_do_not_see_the_keys_of_the_dead_ones(monkeypatch):
