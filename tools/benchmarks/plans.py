@@ -90,8 +90,10 @@ def prepare(cfg: Config, hooks: list[dict], **wrapper: Any) -> tuple[Runner, flo
     return runner, time.perf_counter() - watch.start
 
 
-def serve(connection: Any, cfg: Config, hooks: list[dict], accumulation: int) -> None:
+def serve(connection: Any, cfg: Config, hooks: list[dict], accumulation: int, first: Any) -> None:
     """Send the set-up's seconds and the plan, and then each update's seconds without loading."""
+    if first is not None:
+        first()
     runner, seconds = prepare(cfg, hooks, accumulative_counts=accumulation)
     probes = (hook for hook in runner.hooks if isinstance(hook, AutoBatchSizeHook))
     connection.send((seconds, next((hook.choice.decision.plan for hook in probes), None)))
@@ -105,12 +107,16 @@ def serve(connection: Any, cfg: Config, hooks: list[dict], accumulation: int) ->
 
 
 class Process:
-    """A run that takes an update when it is told to."""
+    """A run that takes an update when it is told to. Its process calls ``first`` before all."""
 
-    def __init__(self, cfg: Config, hooks: list[dict], accumulation: int = 1) -> None:
+    def __init__(
+        self, cfg: Config, hooks: list[dict], accumulation: int = 1, first: Any = None
+    ) -> None:
         context = multiprocessing.get_context('fork')
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, cfg, hooks, accumulation))
+        self._process = context.Process(
+            target=serve, args=(theirs, cfg, hooks, accumulation, first)
+        )
         self._process.start()
         theirs.close()
         self.setup_seconds, self.plan = self._connection.recv()
@@ -124,16 +130,21 @@ class Process:
         self._process.join()
 
 
-def measure(name: str, folder: Path, rounds: int) -> None:
+def recipe(name: str, folder: Path) -> tuple[Config, int, int]:
+    """A model's config, with the recipe's devices and the samples of each."""
     cfg, devices = MODELS[name](folder)
     cfg.work_dir, cfg.train_cfg = str(folder), dict(by_epoch=True, max_epochs=1000)
     cfg.train_dataloader.sampler.shuffle = False
-    size = cfg.train_dataloader.batch_size
-    total = devices * size
-    auto = dict(type='mmadapt.AutoBatchSizeHook', mode='auto', base_batch_size=total)
     for part in ('models', 'datasets', 'engine', 'visualization'):  # once, before the forks
         importlib.import_module(f'{cfg.default_scope}.{part}')
     importlib.import_module('torch._dynamo')
+    return cfg, devices, cfg.train_dataloader.batch_size
+
+
+def measure(name: str, folder: Path, rounds: int) -> None:
+    cfg, devices, size = recipe(name, folder)
+    total = devices * size
+    auto = dict(type='mmadapt.AutoBatchSizeHook', mode='auto', base_batch_size=total)
     probe = Process(cfg, [auto])
     probe.close()
     chosen, probe_seconds = probe.plan['piece_size'], probe.setup_seconds
