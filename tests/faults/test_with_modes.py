@@ -28,6 +28,7 @@ def test_a_planned_run_is_stopped_and_resumed(tmp_path, mode, recipe, is_late):
 
     def build(folder, hooks):
         plan = dict(type='mmadapt.AutoBatchSizeHook', mode=mode, base_batch_size=8)
+        plan['max_batch_size'] = 4  # Or auto would choose by timing, and two runs could differ.
         cfg = recipe(model=MODEL, work_dir=str(folder), resume=True)
         cfg.custom_hooks = [plan, *(hook for hook in hooks if isinstance(hook, dict))]
         cfg.experiment_name = uuid.uuid4().hex
