@@ -3,6 +3,7 @@
 import pytest
 import torch
 from mmengine.dist import all_gather, get_rank
+from mmengine.hooks import Hook
 from torch import nn
 from torch.nn import functional
 
@@ -142,6 +143,17 @@ def test_exact_stops_where_a_later_piece_is_the_first_to_ask_and_resumes_in_lock
     planned.custom_hooks[-1]['lockstep'] = True
     expected = Run(planned, tmp_path / 'planned').runner.model.state_dict()
     assert_weights(Run(cfg, tmp_path / 'exact', resume=True), expected)
+
+
+class PreciseBNHook(Hook):
+    """Stands for mmpretrain's, which runs the model on the loader's batches."""
+
+
+def test_a_hook_that_takes_statistics_from_whole_batches_is_named(tmp_path):
+    cfg = long_recipe(custom_hooks=[dict(type=f'{__name__}.PreciseBNHook')])
+    with pytest.raises(AdaptError, match='cannot reproduce this recipe here: PreciseBNHook'):
+        Run(with_hook(cfg, mode='exact'), tmp_path / 'exact')
+    assert 'devices, PreciseBNHook takes' in Run(with_hook(cfg, mode='auto'), tmp_path).log
 
 
 def test_before_batch_norm_gets_fewer_samples_each_size_gets_every_remedy():

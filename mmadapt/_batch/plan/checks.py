@@ -18,6 +18,7 @@ from mmadapt._batch.plan.comparison import Comparison, Cut
 from mmadapt._batch.probe.losses import logged_terms
 from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._core.errors import AdaptError
+from mmadapt._engine.config import class_names
 from mmadapt._engine.view import RunnerView
 from mmadapt._faults.supervisor import CHECKPOINT_NAME
 from mmadapt._memory.oom import is_out_of_memory
@@ -80,6 +81,22 @@ class CheckedStep:
         self._terms: set[str] | None = None
         self._has_room_for_lockstep, self._can_start_over = True, False
         self._without_lockstep = replace(step.pieces, lockstep=False)
+        if step.pieces.devices != 1:
+            self._check_hooks()
+
+    def _check_hooks(self) -> None:
+        if not any('PreciseBNHook' in class_names(type(hook)) for hook in self._run.runner.hooks):
+            return
+        problem = (
+            "PreciseBNHook takes BatchNorm's statistics from a rank's whole batch, and not from "
+            f'{self._size} samples at a time'
+        )
+        if self._is_exact():
+            raise AdaptError(
+                f"mode='exact' cannot reproduce this recipe here: {problem}. Run it on the "
+                "recipe's devices, or accept that with mode='auto'."
+            )
+        self._run.logger.warning(f"Unlike on the recipe's devices, {problem}.")
 
     def __call__(self, step: Step, data: Any, optim_wrapper: Any) -> dict:
         self._follow_findings()
