@@ -39,7 +39,7 @@ _AT_MOST = dict(
     max_num_grid=3,
     max_masks_to_train=4,
     topk_masks_per_img=4,
-    min_kept=300,
+    min_kept=3200,  # OHEM keeps the hardest pixels, and at random weights nearly all are hard.
     # Queues, and what waits for many iterations
     queue_len=8,
     num_prototypes=8,
@@ -138,7 +138,7 @@ class _Rules:
             teacher = Config.fromfile(f'{package_folder("mmdet")}/.mim/{value}').to_dict()
             return dict(model=self.node(teacher['model']))
         if key == 'init_cfg':
-            return None if 'Pretrained' in repr(value) else value
+            return None if 'checkpoint' in repr(value) else value
         if isinstance(value, dict):
             return self.node(value)
         if key == 'class_weight' and isinstance(value, list):

@@ -137,6 +137,10 @@ _SPECIAL = {
     'mmdet/grounding_dino': _NEEDS_BERT,
     'mmdet/mm_grounding_dino': _NEEDS_BERT,
     'mmdet/simple_copy_paste': Special(left_out='It has an operator that mmcv lacks on the CPU'),
+    'mmaction/recognition/uniformerv2': Special(model={'backbone.clip_pretrained': False}),
+    'mmaction/skeleton/posec3d': Special(
+        'slowonly*gym-keypoint*', samples=dict(shape=(1, 17, 8, 32, 32), is_video=False)
+    ),
     'mmdet/reid': _NO_SAMPLES,
     'mmaction/localization/bmn': _NO_SAMPLES,
     'mmaction/localization/bsn': _NO_SAMPLES,

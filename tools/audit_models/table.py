@@ -87,6 +87,10 @@ def _left_out(left: Mapping[str, Result]) -> list[str]:
 
 def _why_left_out(results: Result) -> str:
     reason = results.get('not_audited', 'It has not been run yet')
+    if 'shrunk model' in reason:
+        return "The audit's rules do not shrink it into a model that trains"
+    if 'install clip' in reason:
+        return 'It needs `clip`, which the stack lacks'
     if 'DRN' in reason:
         return "mmaction2's wheel lacks its code"
     if package := re.search(r'pip install (?:-U )?"?([\w\-\[\]]+)', reason):
