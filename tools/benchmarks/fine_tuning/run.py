@@ -4,9 +4,9 @@ The user's config inherits a recipe from this folder, and sets the data, the hea
 trains with no hook, under ``auto``, under ``finetune``, and rewritten as an experienced user would:
 a batch for the data set, a short warmup, a cosine, no EMA, and the best of three LRs on seed 0.
 
-ResNet starts from timm's ImageNet weights. No published weights fit the other two, so they are
-first trained here on other classes. The classifiers learn Fashion-MNIST (Zalando Research, MIT;
-Debian's dataset-fashion-mnist), and the detector the digits 5 to 9 of MNIST (LeCun, Cortes and
+ResNet and ConvNeXt start from timm's ImageNet weights. No published weights fit the shrunk RTMDet,
+so it is first trained here on other classes. The classifiers learn Fashion-MNIST (Zalando Research,
+MIT; Debian's dataset-fashion-mnist), and the detector the digits 5 to 9 of MNIST (LeCun, Cortes and
 Burges).
 
 Each result is kept in the folder, so a run that is stopped goes on where it was.
@@ -22,6 +22,7 @@ import importlib
 import io
 import json
 import multiprocessing
+import re
 import statistics
 import sys
 import tempfile
@@ -42,12 +43,21 @@ import mmadapt.compat  # noqa: F401
 sys.path.insert(0, str(Path(__file__).parents[3]))
 from tools import make_demo_data as demo
 
-WEIGHTS = 'https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors'
+WEIGHTS = dict(resnet='timm/resnet18.a1_in1k', convnext='timm/convnext_atto.d2_in1k')
+# timm's names for ConvNeXt's parameters, and mmpretrain's.
+CONVNEXT_NAMES = {
+    r'^stem': 'downsample_layers.0',
+    r'^stages\.(\d)\.downsample': r'downsample_layers.\1',
+    r'^head\.norm': 'norm3',
+    r'\.blocks': '',
+    r'conv_dw': 'depthwise_conv',
+    r'mlp\.fc': 'pointwise_conv',
+}
 SEEDS = (0, 1, 2)
 # By the number of images.
 BATCH_SIZES = {300: 16, 3000: 32}
 EPOCHS = dict(resnet={300: 12, 3000: 4}, convnext={300: 24, 3000: 4}, rtmdet={300: 8, 3000: 1})
-LRS = dict(resnet=(0.01, 0.03, 0.1), convnext=(3e-4, 1e-3, 3e-3), rtmdet=(3e-4, 1e-3, 3e-3))
+LRS = dict(resnet=(0.01, 0.03, 0.1), convnext=(1e-4, 3e-4, 1e-3), rtmdet=(3e-4, 1e-3, 3e-3))
 WAYS = ('no hook', 'auto', 'finetune', 'rewritten')
 
 
@@ -64,7 +74,6 @@ def make_data(folder: Path, fashion: Path) -> None:
         return
     digits, clothes = demo.load_digits(), read('train')
     later = {s: [(p, n - 5) for p, n in each if n >= 5] for s, each in digits.items()}
-    demo.write_images(folder / 'images', 'source', digits['train'], 4000)
     demo.write_images(folder / 'images', 'test', read('t10k'), 2000)
     demo.write_scenes(folder / 'scenes', 'source', [d for d in digits['train'] if d[1] < 5], 3000)
     demo.write_scenes(folder / 'scenes', 'test', later['val'], 300)
@@ -137,8 +146,7 @@ def train(recipe: str, settings: dict[str, Any], options: dict[str, Any], weight
                 raise
             return -1  # The inherited decay would begin after the run, which mmengine refuses.
         if not weights.exists():
-            labels = ('head.fc', 'bbox_head.rtm_cls')
-            state = {name: value for name, value in state.items() if not name.startswith(labels)}
+            state = {name: value for name, value in state.items() if 'rtm_cls' not in name}
             torch.save(dict(state_dict=state), weights)
             return 0
     scores = {name: log.current() for name, log in runner.message_hub.log_scalars.items()}
@@ -150,14 +158,28 @@ def in_a_process(*arguments: Any) -> float:
         return pool.submit(train, *arguments).result()
 
 
+def as_mmpretrains_convnext(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    renamed = {}
+    for name, value in state.items():
+        for pattern, replacement in CONVNEXT_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        # timm's 1x1 convolutions are linear layers in mmpretrain.
+        renamed[name] = value.squeeze() if 'pointwise' in name else value
+    return renamed
+
+
 def pretrain(recipe: str, folder: Path) -> Path:
     weights = folder / f'{recipe}.pth'
     if weights.exists():
         return weights
-    if recipe == 'resnet':
-        torch.hub.download_url_to_file(WEIGHTS, f'{folder}/timm', progress=False)
+    if recipe in WEIGHTS:
+        url = f'https://huggingface.co/{WEIGHTS[recipe]}/resolve/main/model.safetensors'
+        torch.hub.download_url_to_file(url, f'{folder}/timm', progress=False)
         state = load_file(f'{folder}/timm')
-        torch.save({f'backbone.{name}': value for name, value in state.items()}, weights)
+        if recipe == 'convnext':
+            state = as_mmpretrains_convnext(state)
+        state = {f'backbone.{name}': value for name, value in state.items()}
+        torch.save(dict(state_dict=state), weights)
     else:
         settings = dict(data_and_head(recipe, folder, 'source'), train_cfg=dict(max_epochs=6))
         options = {**rewritten(32, 3e-3, 560), 'randomness.seed': 0}
