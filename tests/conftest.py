@@ -9,7 +9,11 @@ from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 
 import mmadapt.compat  # noqa: F401
+from tests.softgpu import card
 from tests.stack import HAS_OPS
+
+if card.IS_SOFTWARE and (worker := os.environ.get('PYTEST_XDIST_WORKER')):
+    os.environ['SOFTGPU_HOLDERS'] += worker  # The tests fill their card, so each worker has one.
 
 # Earlier tests leave process groups as garbage, and a forked worker that collects one aborts.
 os.register_at_fork(after_in_child=gc.freeze)
@@ -23,6 +27,13 @@ def pytest_runtest_setup(item):
     # Each data set and trial collects garbage, which takes a second with all toolboxes in sight.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def without_values():
+    """On the software device, large tensors take their memory and nothing is computed in them."""
+    with card.without_values():
+        yield
 
 
 def isolate_mmengine_globals():

@@ -4,7 +4,7 @@ PyPI has mmcv's compiled ops only as source, so py-rattler takes Python, torch a
 conda-forge, and pip adds the rest. Every step leaves a stamp of its inputs when it succeeds: an
 interrupted or outdated step runs again on the next call, and a finished one is skipped.
 
-Usage: python3 tools/setup_env.py {modern,classic,latest}
+Usage: python3 tools/setup_env.py {modern,classic,latest,cuda}
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ def run_step(stamp: Path, inputs: Iterable[Path], action: Callable[[], None]) ->
 
 def pip_install(python: Path | str, *arguments: Path | str) -> None:
     options = ['--quiet', '--disable-pip-version-check', '--no-warn-script-location']
+    options.append('--no-compile')  # Most modules are never imported.
     env = {**os.environ, 'PIP_ROOT_USER_ACTION': 'ignore'}
     if python != sys.executable:
         # Packages in ~/.local would count as installed, and shadow the stack's own.
@@ -62,11 +63,12 @@ def install_conda_packages(spec_file: Path, prefix: Path) -> None:
 async def solve_and_install(spec_file: Path, prefix: Path) -> None:
     import rattler
 
-    lines = (line.strip() for line in spec_file.read_text().splitlines())
-    specs = [line for line in lines if line and not line.startswith('#')]
+    lines = [line.strip() for line in spec_file.read_text().splitlines()]
+    specs = [line for line in lines if line and not line.startswith(('#', '-'))]
     # The detected driver is what lets the solver take CUDA builds.
     machine = rattler.VirtualPackage.detect()
     records = await rattler.solve(['conda-forge'], specs, virtual_packages=machine)
+    records = [each for each in records if f'-{each.name.normalized}' not in lines]
     await rattler.install(records, prefix, show_progress=False)
 
 
@@ -98,7 +100,7 @@ def main() -> None:
         asyncio.run(solve_and_install(Path(sys.argv[2]), Path(sys.argv[3])))
         os._exit(0)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('stack', choices=['modern', 'classic', 'latest'])
+    parser.add_argument('stack', choices=['modern', 'classic', 'latest', 'cuda'])
     args = parser.parse_args()
     prefix = ROOT / '.envs' / args.stack
     prefix.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""AutoBatchSizeHook on a real CUDA device. Recorded properties go into the GPU report."""
+"""AutoBatchSizeHook on a CUDA device. Recorded properties go into the GPU report."""
 
 import gc
 import importlib.util
@@ -16,8 +16,10 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._memory.meters import meter_for
 from tests.batch import toys
 from tests.batch.toys import Run, assert_same_run, with_hook
+from tests.softgpu.card import needs_hardware
 
 pytestmark = pytest.mark.gpu
+memory_only = pytest.mark.usefixtures('without_values')
 GIB = 2**30
 HOLD_MEMORY = """
 import sys, torch
@@ -107,11 +109,13 @@ def check_fills_memory(run, record_property):
     [{}, dict(type='AmpOptimWrapper'), dict(accumulative_counts=4)],
     ids=['float32', 'amp', 'accumulation'],
 )
+@memory_only
 def test_full_mode_fills_the_card(tmp_path, record_property, wrapper):
     run = Run(with_hook(heavy_recipe(**wrapper), max_scale=None), tmp_path)
     check_fills_memory(run, record_property)
 
 
+@memory_only
 def test_cudnn_benchmark_neither_misleads_the_probe_nor_kills_the_run(tmp_path, record_property):
     cfg = with_hook(heavy_recipe(), max_scale=None)
     run = Run(cfg, tmp_path, env_cfg=dict(cudnn_benchmark=True))
@@ -119,6 +123,7 @@ def test_cudnn_benchmark_neither_misleads_the_probe_nor_kills_the_run(tmp_path, 
     check_fills_memory(run, record_property)
 
 
+@memory_only
 def test_memory_held_by_another_process_is_not_counted_on(tmp_path, record_property):
     free = torch.cuda.mem_get_info()[0]
     command = [sys.executable, '-c', HOLD_MEMORY, str(free // 2)]
@@ -129,6 +134,7 @@ def test_memory_held_by_another_process_is_not_counted_on(tmp_path, record_prope
     check_fills_memory(run, record_property)
 
 
+@memory_only
 def test_a_per_process_fraction_is_respected_and_kept(tmp_path, record_property):
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(0.5)
@@ -138,6 +144,7 @@ def test_a_per_process_fraction_is_respected_and_kept(tmp_path, record_property)
     check_fills_memory(run, record_property)
 
 
+@memory_only
 def test_safe_mode_shrinks_a_batch_that_is_too_large(tmp_path, record_property):
     cfg = with_hook(heavy_recipe(batch_size=64), mode='safe', memory_limit='6GiB')
     check_fills_memory(Run(cfg, tmp_path), record_property)
@@ -154,11 +161,13 @@ def test_a_real_oom_in_a_trial_leaves_no_trace(tmp_path, record_property):
     assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
 
 
+@memory_only
 def test_nothing_fitting_names_the_need_and_the_limit(tmp_path):
     with pytest.raises(AdaptError, match=r'A batch of 1 needs .* of 200 MiB'):
         Run(with_hook(heavy_recipe(), memory_limit='200MiB'), tmp_path)
 
 
+@needs_hardware
 def test_upstream_resnet50_trains_at_the_chosen_size(tmp_path, record_property):
     pytest.importorskip('mmpretrain')
     configs = Path(importlib.util.find_spec('mmpretrain').origin).parent / '.mim/configs'
@@ -204,6 +213,7 @@ class CountKernels(Hook):
             self.counts.append(sum(e.device_type == on_device for e in self.profile.events()))
 
 
+@needs_hardware
 def test_cudnn_still_autotunes_the_shape_that_the_probe_tried(tmp_path, record_property):
     def extra_kernels(width, **hook):
         """Autotuning runs every candidate in the first step. Each width has plans of its own."""

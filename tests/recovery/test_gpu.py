@@ -1,4 +1,4 @@
-"""Real CUDA failures. These need only torch, mmengine and pytest, and 10 GiB free on the card."""
+"""CUDA's own OOMs. These need only torch, mmengine and pytest, and 10 GiB free on the card."""
 
 import gc
 from contextlib import contextmanager
