@@ -11,17 +11,16 @@ from contextlib import nullcontext, redirect_stdout, suppress
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt import AutoBatchSizeHook, FrameCacheHook
 from mmadapt._batch.plan import explanation
-from mmadapt._cli.batch_size import (
-    add_batch_size_arguments,
-    apply_batch_size_arguments,
-)
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
+from mmadapt._cli.launcher import close_process_group
+from mmadapt._cli.training_flags import add_training_arguments, apply_training_arguments
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import with_batch_size
 from mmadapt._core.recipe_batch import RecipeBatch
@@ -40,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
     summary = 'choose the batch size without training, and find the bottleneck'
     parser = subparsers.add_parser('probe', help=summary, description=summary)
     add_config_arguments(parser)
-    add_batch_size_arguments(parser)
+    add_training_arguments(parser)
     parser.add_argument(
         '--json', action='store_true', help='print one JSON object, and log to stderr'
     )
@@ -64,7 +63,9 @@ class _StopBeforeTraining(Hook):
 def run(args: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
         result, lines = _probe(_configure(args))
-    print(json.dumps(result, indent=2) if args.json else '\n'.join(['', *lines]))
+    if is_main_process():
+        print(json.dumps(result, indent=2) if args.json else '\n'.join(['', *lines]))
+    close_process_group()
 
 
 def _configure(args: argparse.Namespace) -> Config:
@@ -74,7 +75,7 @@ def _configure(args: argparse.Namespace) -> Config:
         cfg.work_dir = os.path.join(cfg.work_dir, 'probe')
     if cfg.get('resume'):
         cfg.resume = False
-    apply_batch_size_arguments(cfg, args, default_mode='full')
+    apply_training_arguments(cfg, args, default_mode='full')
     return cfg
 
 

@@ -6,20 +6,15 @@ import argparse
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.device import get_device
 
-from mmadapt._cli.batch_size import add_batch_size_arguments, apply_batch_size_arguments
 from mmadapt._cli.config import add_config_arguments, build_runner, load_config
 from mmadapt._cli.launcher import (
-    add_launcher_arguments,
-    apply_launcher_arguments,
     close_process_group,
 )
-from mmadapt._cli.lr_trace import scheduler_cfgs
 from mmadapt._cli.resume import make_resumable, overridden_settings
-from mmadapt._core.errors import AdaptError
+from mmadapt._cli.training_flags import add_training_arguments, apply_training_arguments
 from mmadapt._core.paths import expand_path
-from mmadapt._core.recipe import hook_specs, type_name
+from mmadapt._core.recipe import hook_specs
 from mmadapt._faults.hook import is_fault_tolerance
 from mmadapt._faults.options import parse_max_time
 from mmadapt._resume.newest import checkpoint_folders, newest_checkpoint
@@ -29,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
     summary = "train a config of any toolbox, as the toolbox's own train.py would"
     parser = subparsers.add_parser('train', help=summary, description=summary)
     add_config_arguments(parser)
-    add_batch_size_arguments(parser)
+    add_training_arguments(parser)
     parser.add_argument('--work-dir', metavar='D', help='the folder for logs and checkpoints')
     parser.add_argument(
         '--resume',
@@ -43,14 +38,6 @@ def add_parser(subparsers: Any) -> None:
         metavar='TIME',
         help='save and exit before this much time has passed, such as 11h30m or 11:30:00',
     )
-    parser.add_argument('--amp', action='store_true', help='train with mixed precision')
-    parser.add_argument(
-        '--auto-scale-lr',
-        action='store_true',
-        help="scale the LR linearly from the config's auto_scale_lr.base_batch_size",
-    )
-    parser.add_argument('--no-validate', action='store_true', help='train without validating')
-    add_launcher_arguments(parser)
     parser.set_defaults(run=run)
 
 
@@ -68,16 +55,9 @@ def run(args: argparse.Namespace) -> None:
 def configure(args: argparse.Namespace) -> Config:
     """Load the config and apply the flags, which win over ``--cfg-options``."""
     cfg = load_config(args)
-    apply_launcher_arguments(cfg, args)
-    apply_batch_size_arguments(cfg, args)
+    apply_training_arguments(cfg, args)
     if args.max_time is not None:
         _set_max_time(cfg, args.max_time)
-    if args.no_validate:
-        _disable_validation(cfg)
-    if args.amp:
-        _enable_amp(cfg)
-    if args.auto_scale_lr:
-        _enable_auto_scale_lr(cfg)
     if args.resume is not None:
         _resume(cfg, args.resume)
     return cfg
@@ -91,36 +71,6 @@ def _set_max_time(cfg: Config, max_time: str) -> None:
     if not hooks:
         hook = dict(type='mmadapt.FaultToleranceHook', max_time=max_time)
         cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), hook]
-
-
-def _disable_validation(cfg: Config) -> None:
-    if any('ReduceOnPlateau' in type_name(each) for each in scheduler_cfgs(cfg)):
-        raise AdaptError('With --no-validate, ReduceOnPlateau would never act. Drop one of them.')
-    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
-
-
-def _enable_amp(cfg: Config) -> None:
-    wrapper = cfg.get('optim_wrapper') or {}
-    kind = type_name(wrapper) or 'OptimWrapper'
-    if kind not in ('OptimWrapper', 'AmpOptimWrapper') or 'optimizer' not in wrapper:
-        found = kind if 'optimizer' in wrapper else 'no optim_wrapper.optimizer'
-        raise AdaptError(
-            f'--amp needs one optimizer in a plain OptimWrapper, and the config has {found}. '
-            'Set up mixed precision in the config instead.'
-        )
-    if get_device() in ('cpu', 'mps'):
-        raise AdaptError(f'--amp needs a GPU or an NPU, and the device is {get_device()}.')
-    wrapper['type'] = 'AmpOptimWrapper'
-    wrapper.setdefault('loss_scale', 'dynamic')
-
-
-def _enable_auto_scale_lr(cfg: Config) -> None:
-    if 'base_batch_size' not in (cfg.get('auto_scale_lr') or {}):
-        raise AdaptError(
-            '--auto-scale-lr needs the global batch size that the LR was tuned for. '
-            'Add --cfg-options auto_scale_lr.base_batch_size=N.'
-        )
-    cfg.auto_scale_lr.enable = True
 
 
 def _resume(cfg: Config, checkpoint: str) -> None:

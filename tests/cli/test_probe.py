@@ -1,6 +1,8 @@
 import json
 import time
 
+import pytest
+
 from mmadapt._cli import main
 from tests.batch import toys
 
@@ -63,3 +65,26 @@ def test_it_shows_the_recipe_the_plans_and_the_time(tmp_path, capsys):
 def test_the_hooks_flags_need_the_hook(tmp_path, capsys):
     assert main(['train', write_config(tmp_path), '--memory-limit', '8GiB']) == 1
     assert '--auto-adapt-batch-size Auto' in capsys.readouterr().err
+
+
+def test_it_takes_the_flags_of_train_that_change_the_run(tmp_path):
+    config = write_config(tmp_path, auto_scale_lr=dict(base_batch_size=16))
+    flags = ['--auto-adapt-batch-size', 'auto', '--auto-scale-lr', '--no-validate']
+    assert main(['probe', config, *flags, '--launcher', 'none']) == 0
+    record = json.loads((tmp_path / 'run/probe/auto_batch_size.json').read_text())
+    assert record['plan']['global_batch_size'] == 16 and record['validation'] is None
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures('without_values')
+def test_with_amp_it_measures_the_smaller_activations(tmp_path):
+    def peak(*flags):
+        data = toys.loader(4, sampler='InfiniteSampler')
+        data['dataset']['side'] = 128
+        model = dict(type=f'{toys.HERE}.Net', width=64, depth=8)
+        config = write_config(tmp_path, model=model, train_dataloader=data)
+        assert main(['probe', config, *flags]) == 0
+        record = json.loads((tmp_path / 'run/probe/auto_batch_size.json').read_text())
+        return record['trials'][-1]['peak_bytes']
+
+    assert peak('--amp') < 0.8 * peak()
