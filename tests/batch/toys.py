@@ -78,7 +78,6 @@ class Trace(Hook):
     """Records what each iteration of the real run was given."""
 
     priority = 'LOWEST'
-    keeps_state_on_resume = False
 
     def __init__(self):
         self.sizes, self.lrs, self.validations, self.saves = [], [], [], []

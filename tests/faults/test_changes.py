@@ -240,6 +240,24 @@ def test_odd_objects_and_a_hook_that_saves_its_own_dict(tmp_path):
     assert_same_weights(Job(tmp_path, HOOK, model=Odd), Job(tmp_path / 'whole', model=Odd))
 
 
+@pytest.mark.parametrize('declared', [{}, dict(keeps_state_on_resume=True)])
+def test_a_recorder_starts_afresh_unless_it_asks_not_to(tmp_path, declared):
+    class Recorder(type('Declared', (Hook,), declared)):
+        def __init__(self):
+            self.iterations = []
+
+        def after_train_iter(self, runner, **_):
+            self.iterations.append(runner.iter)
+
+        def after_train(self, runner):
+            print('>> from', self.iterations[0])
+
+    Job(tmp_path, HOOK, Recorder(), At(8, TERM))
+    log = Job(tmp_path, HOOK, Recorder()).log
+    assert ('>> from 0' in log) == bool(declared)
+    assert ('What Recorder had collected starts afresh' in log) != bool(declared)
+
+
 def test_a_hook_may_decline(tmp_path):
     class Declines(Hook):
         keeps_state_on_resume = False

@@ -197,8 +197,6 @@ class Errors(BaseMetric):
 class Trace(Hook):
     """Keeps what the loop saw at each iteration, and every line of the log."""
 
-    keeps_state_on_resume = False
-
     def __init__(self):
         self.steps, self.lines = [], []
 

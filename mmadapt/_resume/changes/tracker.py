@@ -7,6 +7,7 @@ change is named in the log.
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -53,6 +54,13 @@ class Tracker:
         self._dataset: Any = None
         self._first = self._picture()
         self._settings = {name: self._settings_of(name) for name in self._hooks}
+        undeclared = {name for name, hook in self._hooks.items() if _is_undeclared(hook)}
+        self._records = [
+            path
+            for path, place in self._first.places.items()
+            if isinstance(place.value, (list, dict)) and not place.value
+            if root_of(path) in undeclared
+        ]
         self._switches: list[dict[str, Any]] = []
         # Stored even where they are as at first, since resuming may repeat what changed them.
         self._touched: set[str] = set()
@@ -135,6 +143,9 @@ class Tracker:
             [*paths, *(path for path in again if entries.is_plain(path, first, now))], now
         )
         lost += [path for path, place in now.places.items() if place.is_unreadable]
+        recorders = self._recorders(paths)
+        values = {path: each for path, each in values.items() if root_of(path) not in recorders}
+        lost = [path for path in lost if root_of(path) not in recorders]
         for path, (name, sign) in self._made.items():
             if path in values and now.sign_at(path) == sign:
                 values[path]['made_by'] = name
@@ -144,7 +155,16 @@ class Tracker:
                 f'A checkpoint cannot hold {_listed(news)}, which a resumed run would start '
                 'afresh. It holds numbers, strings, arrays, tensors and simple objects of those.'
             )
-        return dict(values=values, lost=lost, switches=[*self._switches], settings=self._settings)
+        changes = dict(values=values, lost=lost, switches=[*self._switches], recorders=recorders)
+        return dict(changes, settings=self._settings)
+
+    def _recorders(self, changed: Iterable[str]) -> list[str]:
+        """The user's hooks that fill a list or a dict, and have not been seen to steer the run.
+
+        Programs expect such a record to cover one process, and it would grow with every step.
+        """
+        steering = {name for name, _ in self._made.values()} | {s['hook'] for s in self._switches}
+        return sorted({root_of(p) for p in changed if is_within(p, self._records)} - steering)
 
     def take_up(self, saved: Mapping[str, Any], may_be_edited: bool) -> None:
         """Repeat the switches. A hook that is set up in another way now sees every past epoch."""
@@ -220,6 +240,11 @@ class Tracker:
                 self._made[path] = entry['made_by'], entry.get('checksum')
         if values:
             logger.info(f'Restoring what the run had changed: {_listed(values)}.')
+        if recorders := saved.get('recorders'):
+            logger.warning(
+                f'What {_listed(recorders)} had collected starts afresh. If the training depends '
+                'on it, give the class the attribute keeps_state_on_resume = True.'
+            )
         if overruled:
             logger.warning(f'Set up in another way now, and so not restored: {_listed(overruled)}.')
         if lost:
@@ -240,6 +265,13 @@ def _named_hooks(runner: Runner) -> dict[str, Hook]:
             number = counts[kind.__name__]
             named[kind.__name__ + f'#{number}' * (number > 1)] = hook
     return named
+
+
+def _is_undeclared(hook: Hook) -> bool:
+    """Whether it is a user's own, and its class does not say what it needs on resuming."""
+    bases = (base for base in type(hook).__mro__ if base is not Hook)
+    is_a_toolboxes = any(re.match(r'mm[a-z]+\.', base.__module__) for base in bases)
+    return not is_a_toolboxes and not hasattr(hook, 'keeps_state_on_resume')
 
 
 def _may_switch(hook: Hook) -> bool:
