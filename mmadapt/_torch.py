@@ -124,6 +124,12 @@ def empty_pinned_cache() -> None:
         torch._C._host_emptyCache()
 
 
+def set_allocator_settings(text: str) -> None:
+    """Give CUDA's allocator new settings, written as in ``PYTORCH_CUDA_ALLOC_CONF``."""
+    newer = getattr(torch._C, '_accelerator_setAllocatorSettings', None)
+    (newer or torch.cuda.memory._set_allocator_settings)(text)
+
+
 def concatenate_flat(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A flat copy of tensors of one dtype and device, with no Python loop over them."""
     flat = torch._utils._flatten_dense_tensors(tensors)

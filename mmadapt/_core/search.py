@@ -25,6 +25,11 @@ _REACH = 3.0
 _WAYPOINT = 0.5
 _MAX_GROWTH = 10
 _FLAT_GROWTH = 6
+# What grows with the batch is at most about this many times what the forward pass adds. The rest of
+# a peak is fixed: gradients, and the optimizer's temporaries.
+_BACKWARD_GROWTH = 2
+# Above this share of the ceiling, that rest hides the slope, which the forward passes then give.
+_HEAVY = 0.05
 # After this many trials the search stops trusting predictions, so that it always narrows.
 _PATIENCE = 7
 
@@ -56,6 +61,7 @@ def search(
     ceiling_bytes: float,
     baseline_bytes: float,
     preferred: int | None = None,
+    activation_bytes: Callable[[Trial], float | None] = lambda trial: None,
 ) -> list[Trial]:
     """Try sizes until one that fits is near the ceiling, or no larger one can fit.
 
@@ -65,15 +71,26 @@ def search(
         ceiling_bytes: The most that a trial may use.
         baseline_bytes: What is in use between steps, whatever the size.
         preferred: The configured size. The search does not settle below it while it may fit.
+        activation_bytes: What the forward pass of a trial added, if that is known.
 
     Returns:
         The trials in the order they ran. :func:`largest_fitting` gives the choice.
     """
     trials: list[Trial] = []
+    activations: list[_Point] = []
+    fixed_bytes = baseline_bytes
     size: int | None = first_size(sizes)
     while size is not None:
-        trials.append(try_size(size))
-        size = _next_size(trials, sizes, ceiling_bytes, baseline_bytes, preferred)
+        trials.append(trial := try_size(size))
+        if trial.fits and (added := activation_bytes(trial)):
+            activations.append((size, added))
+            if len(trials) == 1:
+                fixed_bytes = (trial.peak_bytes or 0) - _BACKWARD_GROWTH * added
+        if fixed_bytes - baseline_bytes < _HEAVY * ceiling_bytes:
+            size = _next_size(trials, sizes, ceiling_bytes, baseline_bytes, preferred)
+        else:
+            slope = _slope(*activations[-2:]) if len(activations) > 1 else 0
+            size = _next_size(trials, sizes, ceiling_bytes, fixed_bytes, preferred, slope)
     return trials
 
 
@@ -88,6 +105,7 @@ def _next_size(
     ceiling: float,
     baseline: float,
     preferred: int | None,
+    forward_slope: float = 0,
 ) -> int | None:
     best = largest_fitting(trials)
     failed = min((t for t in trials if not t.fits), key=lambda t: t.batch_size, default=None)
@@ -103,6 +121,10 @@ def _next_size(
     size, peak = readings[-1]
     straight = _miss(readings) <= _STRAIGHT
     size_at = _predictor([(0, baseline), *readings], failed, ceiling)
+    is_guided = forward_slope > 0 and not failed
+    if is_guided:
+        slope = max(forward_slope, _slope(*readings[-2:]))
+        size_at = _predictor([(0, peak - slope * size), (size, peak)], None, ceiling)
     may_fit = size_at(1 if straight else _DOUBT)
     wanted = preferred if preferred and preferred in untried and preferred <= may_fit else None
     if untried[0] > may_fit and not failed:
@@ -116,7 +138,7 @@ def _next_size(
         goal = (size + failed.batch_size) / 2
     elif math.isinf(goal):
         goal = size * _FLAT_GROWTH
-    elif goal > _REACH * size and _miss(readings) > max(_STRAIGHT * (size / goal) ** 2, _ROUNDING):
+    elif not is_guided and _needs_waypoint(readings, goal):
         goal *= _WAYPOINT
         # A lone reading counts workspaces as growth and errs low: trust it with the largest size.
         if len(readings) > 1 or goal < untried[-1]:
@@ -133,6 +155,11 @@ def _next_size(
     ):
         return untried[above]
     return untried[max(above - 1, 0)]
+
+
+def _needs_waypoint(readings: Sequence[_Point], goal: float) -> bool:
+    size = readings[-1][0]
+    return goal > _REACH * size and _miss(readings) > max(_STRAIGHT * (size / goal) ** 2, _ROUNDING)
 
 
 def _fail_alike(before: Trial, last: Trial) -> bool:

@@ -30,7 +30,7 @@ from mmadapt._resume.hook import Resumable, ResumeHook
 from mmadapt._state.backup import BatchBackup
 from mmadapt._step.errors import CannotRecoverError
 from mmadapt._step.interception import Layer, wrap_next_call
-from mmadapt._step.offload_stores import release_pinned_memory
+from mmadapt._step.offload import end_offloading
 
 _LOOP_NAMES = {'train': 'training', 'val': 'validation', 'test': 'test'}
 _REMEDIES = ('auto', 'exact', 'split')
@@ -107,7 +107,7 @@ class OOMRecoveryHook(Resumable):
 
     def after_run(self, runner: Runner) -> None:
         self._close_stop_signal()
-        release_pinned_memory()
+        end_offloading()
         plural = '' if self._failures == 1 else 's'
         text = f'OOMRecoveryHook recovered from {self._failures} out-of-memory error{plural}.'
         if not self._failures:
@@ -234,7 +234,7 @@ class OOMRecoveryHook(Resumable):
     ) -> None:
         was_split = self._split_steps['train'] > 0
         if plan is None:
-            release_pinned_memory()
+            end_offloading()
         elif self._counted != (step := (loop, runner.iter, batch_idx, plan.splits)):
             self._counted = step  # an iteration may come here once for each of its pieces
             if plan.splits:

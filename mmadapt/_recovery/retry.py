@@ -20,7 +20,7 @@ from mmadapt._recovery.backoff import Backoff
 from mmadapt._recovery.steps.base import FailedOnCpuError, SplitFirstError, Stage, Step
 from mmadapt._recovery.steps.train import TrainStep
 from mmadapt._step.errors import CannotRecoverError, StartOverError
-from mmadapt._step.remedies import stronger_remedies
+from mmadapt._step.remedies import may_help, stronger_remedies
 
 # Pressure from outside comes and goes, so one failure does not prove that a sample is too large.
 TRIES_PER_SAMPLE = 5
@@ -145,7 +145,8 @@ class Retries:
         if failed.splits and not self._obstacle:
             return self._smaller_plan(replace(failed, remedies=usable[-1]), count)
         if not self._exact_tries and not failed.splits and failed.remedies in ladder[:-1]:
-            return StepPlan(remedies=ladder[ladder.index(failed.remedies) + 1])
+            stronger = ladder[ladder.index(failed.remedies) + 1 :]
+            return StepPlan(remedies=next(rung for rung in stronger if may_help(rung, self.error)))
         self._exact_tries += 1
         # Splitting changes nothing in evaluation, so there it is the first resort.
         may_split = not self._obstacle and (

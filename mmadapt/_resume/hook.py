@@ -20,6 +20,7 @@ from mmadapt._resume.newest import choose_checkpoint, folders_of
 from mmadapt._resume.record import Record, read_record
 from mmadapt._resume.saving import NOTHING_NEW, Saver, count_before_saving, describe_run, with_parts
 from mmadapt._resume.skip import skip_trained_batches
+from mmadapt._resume.step_counters import move_step_counters_to_host
 from mmadapt._resume.taking_up import TakingUp
 from mmadapt._resume.writing import CheckpointWriter, remove_drafts
 
@@ -109,6 +110,7 @@ class ResumeHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self.loaded, self.edits = read_record(runner, checkpoint), None
         self.resumed_parts = self.loaded.parts if runner._resume else None
+        move_step_counters_to_host(checkpoint.get('optimizer'))
         if runner._resume and has_known_loop(runner):
             check_optimizer_kinds(runner, self.loaded)
             mid_epoch.restore_order(runner, self.loaded)  # before any hook builds on the loader

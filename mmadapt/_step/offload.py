@@ -15,10 +15,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from mmadapt import _torch
 from mmadapt._memory.heap import HeapTrimmer
-from mmadapt._step.offload_stores import Store, Transfer, store_for
+from mmadapt._memory.segments import expand_segments, restore_segments
+from mmadapt._step.offload_stores import Store, Transfer, release_pinned_memory, store_for
 from mmadapt._step.saved import Kept, Saved, is_ordinary, load
 
 SMALLEST_BYTES = 2**16
+# What may be on its way back before backward asks for it, as a multiple of the largest storage.
+_PREFETCH_BUDGET = 1.5
 
 
 class _Storage:
@@ -29,8 +32,11 @@ class _Storage:
         self.nbytes = storage.nbytes()
         self.address = 0
         self.transfer: Transfer | None = None
-        self.before: weakref.ref[_Storage] | None = None
-        """The one that left before this, and that backward will most likely need next."""
+
+
+def _is_away(storage: _Storage | None) -> bool:
+    """Whether it is in the store or on its way, and backward has not asked for it yet."""
+    return storage is not None and (storage.resident is None or storage.transfer is not None)
 
 
 class _Offloaded(Kept):
@@ -47,17 +53,22 @@ class _Offloaded(Kept):
 class Offloading:
     """The offloaded tensors of one step."""
 
+    # Off once a step has not fitted with the copies that were under way beside it.
+    may_overlap = True
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._store: Store = store_for(device)
+        self._store: Store = store_for(device, Offloading.may_overlap)
         self._held: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
         self._stored: weakref.WeakSet[_Storage] = weakref.WeakSet()
-        self._last: weakref.ref[_Storage] | None = None
-        self._end = 0
+        self._saves: list[weakref.ref[_Storage]] = []
+        self._end = self._largest_bytes = 0
         self._heap = HeapTrimmer(device)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        # It is the last remedy that keeps the result, so no memory may go to waste.
+        expand_segments(self._device)
         try:
             with saved_tensors_hooks(self.keep, load):
                 yield
@@ -77,6 +88,7 @@ class Offloading:
             return Kept(tensor)
         self._move_out()
         held = self._held.setdefault(_torch.storage_id(storage), _Storage(storage))
+        self._saves.append(weakref.ref(held))
         return _Offloaded(tensor, held, self)
 
     def _move_out(self) -> None:
@@ -86,9 +98,9 @@ class Offloading:
                     self._end = 0
                 data = torch.empty(0, dtype=torch.uint8, device=self._device).set_(each.resident)
                 self._store.write(self._end, data)
-                each.resident, each.address, each.before = None, self._end, self._last
+                each.resident, each.address = None, self._end
                 self._end += each.nbytes
-                self._last = weakref.ref(each)
+                self._largest_bytes = max(self._largest_bytes, each.nbytes)
                 self._stored.add(each)
                 del self._held[key], data
         self._heap.check()
@@ -98,16 +110,35 @@ class Offloading:
             self._held.pop(_torch.storage_id(storage.resident), None)  # it is in use, so it stays
         self._move_out()
         self._start_reading(storage)
-        if self._store.overlaps and storage.before and (following := storage.before()):
-            self._start_reading(following)
         if storage.transfer is not None:
-            storage.transfer.wait()
+            storage.transfer()
             storage.transfer = None
+        if self._store.overlaps:
+            self._prefetch()
         assert storage.resident is not None
         return storage.resident
+
+    def _prefetch(self) -> None:
+        """Backward needs the tensors in about the reverse of the order in which they were saved."""
+        while self._saves and not _is_away(self._saves[-1]()):
+            self._saves.pop()
+        ahead: set[_Storage] = set()
+        for reference in reversed(self._saves):
+            if (storage := reference()) is not None and _is_away(storage):
+                ahead.add(storage)
+                if sum(each.nbytes for each in ahead) > _PREFETCH_BUDGET * self._largest_bytes:
+                    return
+                self._start_reading(storage)
 
     def _start_reading(self, storage: _Storage) -> None:
         if storage.resident is None:
             data = torch.empty(storage.nbytes, dtype=torch.uint8, device=self._device)
             storage.transfer = self._store.read(storage.address, data)
             storage.resident = data.untyped_storage()
+
+
+def end_offloading() -> None:
+    """Give back what offloading keeps from one step to the next."""
+    Offloading.may_overlap = True
+    release_pinned_memory()
+    restore_segments()

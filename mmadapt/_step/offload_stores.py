@@ -5,8 +5,9 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any, Protocol
 
 import torch
@@ -23,17 +24,15 @@ LARGEST_SHARE = 0.5
 SLAB_BYTES = 2**26
 _MOST_BYTES_IN_FLIGHT = 2**27
 
-
-class Transfer(Protocol):
-    def wait(self) -> None:
-        """Hold the current stream back until the bytes have arrived."""
+# Calling it holds the current stream back until the bytes have arrived.
+Transfer = Callable[[], None]
 
 
 class Store(Protocol):
     """A run of bytes that grows as it is written. Data is a flat tensor of bytes on the device."""
 
     overlaps: bool
-    """Whether transfers go on beside the computation."""
+    """Whether transfers go on beside the computation, which holds their tensors on the device."""
 
     def write(self, address: int, data: torch.Tensor) -> None: ...
 
@@ -42,8 +41,8 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def store_for(device: torch.device) -> Store:
-    return PinnedStore(device) if has_own_memory(device) else FileStore()
+def store_for(device: torch.device, may_overlap: bool) -> Store:
+    return PinnedStore(device, may_overlap) if has_own_memory(device) else FileStore()
 
 
 def _check_room(needed_bytes: int, allowed_bytes: float, place: str) -> None:
@@ -110,11 +109,10 @@ class PinnedStore:
     ``close`` gives the slabs to torch's cache of pinned memory, where the next step finds them.
     """
 
-    overlaps = True
     cached_slabs = 0
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, overlaps: bool) -> None:
+        self._device, self.overlaps = device, overlaps
         self._stream = torch.cuda.Stream(device)
         self._slabs: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Any, torch.Tensor]] = deque()
@@ -124,9 +122,13 @@ class PinnedStore:
         while len(self._slabs) * SLAB_BYTES < address + len(data):
             self._add_slab()
         self._copy(data, list(self._parts(address, data)))
+        room = max(len(data), _MOST_BYTES_IN_FLIGHT) if self.overlaps else 0
+        while self._bytes_in_flight() > room:
+            self._land()
 
     def read(self, address: int, data: torch.Tensor) -> Transfer:
-        return self._copy(data, [(slab, part) for part, slab in self._parts(address, data)])
+        event = self._copy(data, [(slab, part) for part, slab in self._parts(address, data)])
+        return partial(self._land_up_to, event)
 
     def _add_slab(self) -> None:
         count = len(self._slabs) + 1
@@ -160,12 +162,14 @@ class PinnedStore:
                 target.copy_(source, non_blocking=True)
         event = self._stream.record_event()
         self._in_flight.append((event, data))
-        while len(self._in_flight) > 1 and self._bytes_in_flight() > _MOST_BYTES_IN_FLIGHT:
-            self._land()
         return event
 
     def _bytes_in_flight(self) -> int:
         return sum(len(data) for _, data in self._in_flight)
+
+    def _land_up_to(self, event: Any) -> None:
+        while any(each is event for each, _ in self._in_flight):
+            self._land()
 
     def _land(self) -> None:
         torch.cuda.current_stream(self._device).wait_event(self._in_flight[0][0])

@@ -32,6 +32,7 @@ SMALLEST_BYTES = 2**14
 _SEGMENT_RATIO = 4
 _PLAIN_VALUES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device, slice)
 _ALIGNMENT = 64
+_NEARLY_NONE = 0.25
 
 
 class _Slot:
@@ -117,7 +118,8 @@ class _Call:
 class _Segment:
     """Calls that each take the output of the one before, and are repeated together."""
 
-    def __init__(self) -> None:
+    def __init__(self, saves_before: int) -> None:
+        self.saves_before = saves_before
         self.calls: list[_Call] = []
         self.calls_to_repeat = 0
         self.dropped_bytes = 0
@@ -144,10 +146,15 @@ class Recomputation:
 
     Args:
         device: Where the model is.
-        keep: Stores a tensor that is not dropped.
+        keep: Stores a tensor that is not dropped, if that is not to stay on the device.
+
+    Attributes:
+        is_spent: Whether the backward pass has freed nearly all that other blocks had saved, so
+            that recomputing those too would save nothing from here on.
     """
 
     def __init__(self, device: torch.device, keep: Callable[[torch.Tensor], Saved] = Kept) -> None:
+        self.is_spent = False
         self._heap = HeapTrimmer(device)
         self._verdicts = Verdicts(device)
         self._unsummed: dict[_Slot, torch.Tensor] = {}
@@ -163,6 +170,9 @@ class Recomputation:
     def watching(self, model: nn.Module, share: float) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._heap.close)
+            if torch.backends.cudnn.benchmark:
+                # Each thread autotunes for itself, and autograd's might choose other kernels.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(saved_tensors_hooks(self._save_outside_blocks, load))
             for block in find_blocks(model, share):
                 if block not in unrepeatable:
@@ -208,10 +218,12 @@ class Recomputation:
     def _record(self, block: nn.Module, forward: Any, given: Any, inputs: list[Any]) -> Any:
         self._sum_dropped()
         segment, self._segment = self._segment, None
-        if segment is not None and len(inputs) == 1 and segment.leads_to(inputs[0]):
+        # An input that is stored elsewhere costs the device nothing, so each block stands alone.
+        may_join = self._keep is Kept and len(inputs) == 1
+        if segment is not None and may_join and segment.leads_to(inputs[0]):
             outside = []
         else:
-            segment, outside = _Segment(), inputs
+            segment, outside = _Segment(self._saves), inputs
         arguments = {id(tensor): _Argument(tensor) for tensor in inputs}
         call = _Call(block, forward, map_tensors(lambda tensor: arguments[id(tensor)], given))
         versions = list(map(_torch.version_of, inputs))
@@ -240,7 +252,7 @@ class Recomputation:
         if written & segment.kept_storages or call.transcript.problem:
             if next(block.children(), None) is not None:
                 unrepeatable.add(block)
-        elif call.state.may_be_revisited(self._verdicts.are_read_at_once(block)) and self._drop(
+        elif call.state.may_be_revisited(self._verdicts.may_wait_after_call(block)) and self._drop(
             segment, saved, outside, arguments
         ):
             self._unsummed = {slot: t for slot, t in saved.items() if slot.content is None}
@@ -312,6 +324,7 @@ class Recomputation:
         if slot.content is None and slot.segment is not None:
             self._sum_dropped()
             self._segment, output = None, None
+            self.is_spent = slot.segment.saves_before <= _NEARLY_NONE * self._saves
             with self._inside(), torch.enable_grad():
                 for call in slot.segment.calls[: slot.segment.calls_to_repeat]:
                     self._heap.check()

@@ -21,7 +21,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import Remedy
 from mmadapt._engine.patch import Patch
 from mmadapt._memory.devices import has_own_memory
-from mmadapt._memory.oom import RemedyError
+from mmadapt._memory.oom import RemedyError, is_out_of_memory
 from mmadapt._step.offload import Offloading
 from mmadapt._step.recompute import Recomputation
 from mmadapt._step.saved import load
@@ -30,6 +30,8 @@ from mmadapt._step.saved import load
 _in_force: ContextVar[tuple[float, Recomputation | None]] = ContextVar('remedy', default=(0, None))
 _offloading: ContextVar[Offloading | None] = ContextVar('offloading', default=None)
 _may_recompute = ContextVar('may recompute', default=True)
+# Marks an error that came after the backward pass had left the blocks that are not recomputed.
+_RECOMPUTING_IS_SPENT = '_mmadapt_recomputing_is_spent'
 
 
 class _ExactRemedy:
@@ -45,14 +47,17 @@ class _ExactRemedy:
     def applied(self, model: Any) -> Iterator[None]:
         outer_strength, outer = _in_force.get()
         with ExitStack() as stack:
+            recomputation = None
             if self.strength > outer_strength:
                 if outer is not None:
                     stack.enter_context(Patch(outer, 'is_suspended', True))
-                token = _in_force.set((self.strength, self._start(model, stack)))
-                stack.callback(_in_force.reset, token)
+                recomputation = self._start(model, stack)
+                stack.callback(_in_force.reset, _in_force.set((self.strength, recomputation)))
             try:
                 yield
             except RuntimeError as error:
+                if recomputation is not None and recomputation.is_spent:
+                    setattr(error, _RECOMPUTING_IS_SPENT, True)
                 if 'saved tensor hooks' not in str(error):  # torch.func refuses them
                     raise
                 raise RemedyError(f'This model cannot run with {self}: {error}') from error
@@ -102,7 +107,14 @@ class Offload(_ExactRemedy):
         return 'offload'
 
     def _start(self, model: nn.Module, stack: ExitStack) -> None:
+        stack.push(_stop_overlap_after_oom)
         _start_offloading(model, stack)
+
+
+def _stop_overlap_after_oom(kind: Any, error: BaseException | None, trace: Any) -> None:
+    """No remedy is stronger, so the next attempt gives up speed before it gives up the result."""
+    if error is not None and is_out_of_memory(error):
+        Offloading.may_overlap = False
 
 
 def _device_of(model: nn.Module) -> torch.device:
@@ -149,6 +161,12 @@ def stronger_remedies(device: torch.device) -> list[tuple[Remedy, ...]]:
     """Those of ``exact_remedies`` that would add to what is in force here."""
     strength, _ = _in_force.get()
     return [(remedy,) for remedy in _ladder(device) if remedy.strength > strength]
+
+
+def may_help(remedies: tuple[Remedy, ...], error: BaseException | None) -> bool:
+    """Whether they could have saved any memory at the moment at which a step met ``error``."""
+    only_recompute = all(isinstance(each, Recompute) for each in remedies)
+    return not (only_recompute and hasattr(error, _RECOMPUTING_IS_SPENT))
 
 
 def parse_remedy(text: str) -> Remedy:

@@ -20,6 +20,7 @@ _NEVER_WAITED_FOR = ('cpu',)
 # Blocks that have shown that they cannot be run again. Their layers are tried in their place.
 unrepeatable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _repeats: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 def sums_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -35,8 +36,13 @@ class Verdicts:
         self._device = device
         self._unread: list[tuple[nn.Module, torch.Tensor]] = []
 
-    def are_read_at_once(self, block: nn.Module) -> bool:
-        return self._device.type in _NEVER_WAITED_FOR or _repeats.get(block, 0) < _REPEATS_TO_SHOW
+    def may_wait_after_call(self, block: nn.Module) -> bool:
+        """Calls are counted here, since a block that saves little is never run again."""
+        _calls[block] = _calls.get(block, 0) + 1
+        return self._may_wait(_calls[block] - 1)
+
+    def _may_wait(self, times_so_far: int) -> bool:
+        return self._device.type in _NEVER_WAITED_FOR or times_so_far < _REPEATS_TO_SHOW
 
     def add(self, block: nn.Module, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Take the checksums of a block's first run and of its second."""
@@ -44,7 +50,7 @@ class Verdicts:
         if not flags:
             return
         differs = torch.stack(flags).any()
-        if not self.are_read_at_once(block):
+        if not self._may_wait(_repeats.get(block, 0)):
             self._unread.append((block, differs))
         elif differs.item():
             raise refusal(block)

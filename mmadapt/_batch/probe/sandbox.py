@@ -27,6 +27,7 @@ from mmadapt._memory.meters import Meter
 from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._state.backup import backup_bytes
 from mmadapt._state.snapshot import Snapshot, snapshot_of
+from mmadapt._step.offload import end_offloading
 
 # Makes one batch. Batches are made inside the measurement, and are gone after their step.
 BatchMaker = Callable[[], Any]
@@ -48,10 +49,12 @@ class Measurement:
     Attributes:
         error: What stopped them, in its own words.
         too_large: Whether that was the batch's size, and not its memory.
+        forward_bytes: The peak at the end of the first forward pass, if that was read.
     """
 
     def __init__(self) -> None:
         self.peak_bytes: int | None = None
+        self.forward_bytes: int | None = None
         self.reached_bytes = self.backup_bytes = 0
         self.step_seconds = 0.0
         self.error = ''
@@ -108,11 +111,21 @@ class Sandbox:
             self._prepare_optimizers(batches[0], WHOLE, measurement)
             # Under accumulation the second step is the larger: it starts with gradients in place.
             each = max(optim.accumulation_of(self._optim_wrapper), -(-repeats // len(batches)))
-            for batch in batches if repeats else ():
-                for _ in range(each):
-                    self._train_step(batch, WHOLE, measurement)
+            with self._noting_forward_bytes(measurement):
+                for batch in batches if repeats else ():
+                    for _ in range(each):
+                        self._train_step(batch, WHOLE, measurement)
 
         return self._measure_training(steps, limit_bytes)
+
+    def _noting_forward_bytes(self, measurement: Measurement) -> Patch:
+        backward = self._optim_wrapper.backward
+
+        def noting(*args: Any, **kwargs: Any) -> None:
+            measurement.forward_bytes = measurement.forward_bytes or self._meter.peak_bytes()
+            backward(*args, **kwargs)
+
+        return Patch(self._optim_wrapper, 'backward', noting)
 
     def train_pieces(
         self, batches: Sequence[BatchMaker], limit_bytes: int, plan: StepPlan, accumulates: bool
@@ -236,6 +249,7 @@ class Sandbox:
                     raise
         measurement.reached_bytes = self._meter.peak_bytes()
         self._model.zero_grad()
+        end_offloading()
         self._meter.release()
         self._snapshot.restore()
         return measurement

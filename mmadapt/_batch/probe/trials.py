@@ -34,6 +34,9 @@ from mmadapt._step.virtual_ranks.lockstep import Lockstep
 from mmadapt._step.virtual_ranks.state import DeviceStates
 from mmadapt._step.virtual_ranks.sync_norm import converts_to_sync_norm
 
+# It leaves room for the backups that a run holds beside a step.
+_UNDER_THE_CEILING = 0.97
+
 
 class Trials:
     """Runs trials on all ranks at once, and chooses nothing. Use :func:`trials_for`.
@@ -269,7 +272,11 @@ class Trials:
         self, batches: list[BatchMaker], size: int, plan: StepPlan, pieces: int
     ) -> Measurement:
         accumulates = pieces > 1 or self._run.accumulation > 1
-        measurement = self._sandbox.train_pieces(batches, self._own_limit, plan, accumulates)
+        limit = self._own_limit
+        if plan.remedies and self._run.device.type == 'cuda':
+            # The allocator gives up spare blocks only at a limit, so it gets one under the ceiling.
+            limit = int(_UNDER_THE_CEILING * self._options.memory_fraction * limit)
+        measurement = self._sandbox.train_pieces(batches, limit, plan, accumulates)
         if measurement.peak_bytes is not None:
             beside = self._loader_bytes(size * pieces) + measurement.backup_bytes
             if self._run.accumulation > 1:  # Earlier iterations' gradients are backed up.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from mmengine.dist import get_world_size
 
@@ -38,6 +39,7 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
             ceiling_bytes=trials.ceiling_bytes,
             baseline_bytes=trials.baseline_bytes,
             preferred=configured,
+            activation_bytes=partial(_activation_bytes, trials),
         )
         best = largest_fitting(tried)
         if best is None:
@@ -78,6 +80,12 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
     )
     speed = trials.samples_per_second(best.batch_size)
     return Choice(decision, speed, trials.batches_vary, configured_samples_per_second=before)
+
+
+def _activation_bytes(trials: Trials, trial: Trial) -> int | None:
+    readings = [each.forward_bytes for each in trials.measurements[trial.batch_size]]
+    added = max(filter(None, readings), default=0) - trials.baseline_bytes
+    return added if added > 0 else None
 
 
 def _added_accumulation(run: RunnerView, options: Options) -> float:

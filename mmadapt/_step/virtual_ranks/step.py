@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from mmengine.dist import get_world_size
 from mmengine.runner import Runner
 
+from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.accumulation import at_loss_scale_of, begins_update, weighted
 from mmadapt._engine.patch import Patch
@@ -79,6 +80,7 @@ class VirtualRanksStep:
         # While pieces run in lockstep: the batch, and the wrapper's way to update.
         self._whole: tuple[Any, Any] | None = None
         self._has_ended_a_piece = False
+        self._only_reads_pixels = self._has_written_pixels = False
 
     @property
     def can_start_over(self) -> bool:
@@ -190,16 +192,30 @@ class VirtualRanksStep:
         # The second pass must draw the same random numbers, and find the same batch.
         with preserve_rng(), torch.no_grad(), Patch(optim_wrapper, 'backward', _do_nothing):
             for rank, (count, piece) in pieces:
-                backup = BatchBackup(piece, True)
                 with (
+                    self._left_as_found(piece),
                     self._states.as_rank(rank, keeps=False),
                     as_other_rank(optim_wrapper),
                     normalizers.collecting(count),
                 ):
                     step(piece, optim_wrapper)
-                backup.restore()
         normalizers.reduce(self.pieces.normalizer_scale)
         return normalizers
+
+    @contextmanager
+    def _left_as_found(self, piece: Any) -> Iterator[None]:
+        """Images of bytes are copied only until a step has shown that the model just reads them."""
+        backup = BatchBackup(piece, True, watch_pixels=True)
+        with_pixels = None if self._only_reads_pixels else BatchBackup(piece, True)
+        yield
+        self._only_reads_pixels = not (self._has_written_pixels or backup.lost_a_tensor())
+        self._has_written_pixels = not self._only_reads_pixels
+        if self._has_written_pixels and with_pixels is None:
+            raise AdaptError(
+                "The model has begun to write into the batch's images, so its pieces cannot take "
+                'a first pass for reduce_mean. Have it work on a copy.'
+            )
+        (with_pixels or backup).restore()
 
 
 def _detached(log: dict | None) -> dict:
