@@ -13,23 +13,37 @@ tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tes
 	tests/integration/test_ranks.py tests/recovery/test_ranks.py tests/recovery/test_replay.py \
 	tests/video
 
+# What an old torch, Python or NumPy does differently, and what only that stack has: mmpose and mim.
+tests.classic = tests/contract tests/test_compat.py tests/test_stored_data.py tests/test_examples.py \
+	tests/test_packaging.py tests/engine tests/state tests/step tests/resume tests/loading \
+	tests/memory tests/schedulers tests/batch/test_recipe_modes.py tests/recovery/test_exact.py \
+	tests/recovery/test_ranks.py tests/faults/test_loading.py tests/faults/test_preemption.py \
+	tests/integration/test_other_toolboxes.py tests/video/test_hook.py tests/video/pipeline
+tests.cuda = $(shell grep -rl --include='test_*.py' pytest.mark.gpu tests | sort)
+
 # For a run before each commit: no toolbox's model, no second rank and no real memory limit.
 QUICK = tests/core tests/state tests/step tests/engine tests/contract tests/test_docs.py \
 	tests/test_stored_data.py tests/batch/test_recipe_modes.py tests/batch/test_options.py \
 	tests/recovery/test_exact.py tests/schedulers/test_curves.py tests/video/test_parts.py
+
+PYTEST = python -m pytest -n 2 --dist loadfile -rfEs --durations 10
 
 SHELL = bash
 .SHELLFLAGS = -o pipefail -c
 
 # The timed ones want a machine with no other work. The rest run side by side.
 TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans \
-	fault-overhead
+	fault-overhead pipelines virtual-ranks
 UNTIMED = reproduction fine-tuning video-accuracy accuracy recipes recipe-batches memory \
-	settings peers nodes chaos
+	settings peers nodes chaos models
 BENCHMARKS = $(TIMED) $(UNTIMED)
 command.settings = python -u tools/audit_settings.py
 command.chaos = python -u tools/benchmarks/chaos.py
 command.fault-overhead = python -u tools/benchmarks/chaos.py --overhead
+command.pipelines = OMP_NUM_THREADS=1 python -u tools/benchmarks/pipelines.py
+command.virtual-ranks = OMP_NUM_THREADS=1 bash -c 'for each in step checks lockstep memory; \
+	do python -u tools/benchmarks/virtual_ranks.py $$each || status=1; done; exit $${status:-0}'
+command.models = OMP_NUM_THREADS=1 python -u -m tools.audit_models
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
 command.video-accuracy = python -u tools/benchmarks/video/accuracy.py
@@ -48,15 +62,18 @@ command.video-speed = python -u tools/benchmarks/video/speed.py $(if $(CLIPS),--
 command.probe-cost = python -u tools/benchmarks/probe_cost.py
 command.plans = OMP_NUM_THREADS=1 python -u tools/benchmarks/plans.py
 
-.PHONY: demo check test test-gpu lint bench env
+.PHONY: demo check test test-cuda test-gpu lint bench env
 
 demo: env
 	@$(RUN) python tools/make_demo_data.py --only images
 	@$(RUN) python tools/demo.py $(MODE)
 
 test: env
-	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile -m 'not gpu' -rfEs --durations 10 \
-		$(tests.$(STACK)) $(PYTEST_ARGS)
+	$(RUN) OMP_NUM_THREADS=1 $(PYTEST) -m 'not gpu' $(tests.$(STACK)) $(PYTEST_ARGS)
+
+test-cuda: override STACK := cuda
+test-cuda: env
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.softgpu $(PYTEST) -m gpu $(tests.cuda) $(PYTEST_ARGS)
 
 check: lint
 	@$(MAKE) --no-print-directory test tests.$(STACK)='$(QUICK)'

@@ -1,7 +1,7 @@
-"""Run the tests marked ``gpu``, and write a short report to attach to a bug.
+"""Run the tests marked ``gpu``, and measure what mmadapt costs, and write a short report.
 
 It needs torch, mmengine and pytest, so it also runs in your own environment:
-``python tools/gpu_report.py [REPORT] [pytest options]``.
+``python tools/gpu_report.py [REPORT] [pytest options]``. The costs need mmpretrain too.
 """
 
 from __future__ import annotations
@@ -34,6 +34,12 @@ class Collector:
             self.failures.append(f'## {report.nodeid}\n\n```text\n{ending}\n```\n')
 
 
+def run_python(*arguments: str) -> str:
+    """The output of another process, which has the card to itself."""
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    return done.stdout + (f'\n```text\n{done.stderr[-2000:]}```\n' if done.returncode else '')
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     named = arguments and not arguments[0].startswith('-')
@@ -42,16 +48,16 @@ def main() -> int:
     sys.path.insert(0, str(ROOT))
     # cuBLAS refuses deterministic mode without it.
     os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
-    doctor = subprocess.run(
-        [sys.executable, '-m', 'mmadapt', 'doctor'], capture_output=True, text=True
-    )
+    doctor = run_python('-m', 'mmadapt', 'doctor')
+    costs = run_python('-W', 'ignore', '-m', 'tools.gpu_costs')
     collector = Collector()
     # Only these files: others import toolboxes that a GPU machine may lack.
     tests = sorted(Path('tests').rglob('test_*.py'))
     files = [str(path) for path in tests if 'pytest.mark.gpu' in path.read_text()]
     status = pytest.main(['-m', 'gpu', *files, *arguments], plugins=[collector])
     lines = [
-        f'# mmadapt on a GPU\n\n```text\n{doctor.stdout}{doctor.stderr}```\n',
+        f'# mmadapt on a GPU\n\n```text\n{doctor}```\n',
+        costs,
         '| Test | Outcome | Figures |\n| --- | --- | --- |',
         *collector.rows,
         '',

@@ -46,12 +46,18 @@ def without_values(largest_bytes=2**14):
     return _setting('largest_bytes', largest_bytes)
 
 
+@contextmanager
 def with_room_for(size_bytes):
-    """Shrink the card, so that torch's allocator can hold this much in all."""
+    """Take the rest of the card, so that torch's allocator can hold this much in all."""
     gc.collect()
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return _setting('card_bytes', int(total - free - torch.cuda.memory_reserved() + size_bytes))
+    rest = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - size_bytes
+    runtime, taken = ctypes.CDLL(str(RUNTIME)), ctypes.c_void_p()
+    assert runtime.cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(int(rest))) == 0
+    try:
+        yield
+    finally:
+        runtime.cudaFree(taken)
 
 
 @contextmanager
