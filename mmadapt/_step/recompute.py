@@ -33,6 +33,8 @@ _SEGMENT_RATIO = 4
 _PLAIN_VALUES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device, slice)
 _ALIGNMENT = 64
 _NEARLY_NONE = 0.25
+# A segment with less than this cannot be why a step ran out of memory.
+_SETS_THE_PEAK_BYTES = 2**20
 
 
 class _Slot:
@@ -324,7 +326,8 @@ class Recomputation:
         if slot.content is None and slot.segment is not None:
             self._sum_dropped()
             self._segment, output = None, None
-            self.is_spent = slot.segment.saves_before <= _NEARLY_NONE * self._saves
+            is_late = slot.segment.saves_before <= _NEARLY_NONE * self._saves
+            self.is_spent |= is_late and slot.segment.dropped_bytes >= _SETS_THE_PEAK_BYTES
             with self._inside(), torch.enable_grad():
                 for call in slot.segment.calls[: slot.segment.calls_to_repeat]:
                     self._heap.check()

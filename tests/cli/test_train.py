@@ -115,7 +115,7 @@ def test_resume_keeps_load_from_until_there_is_a_checkpoint():
 
 def test_amp_switches_the_wrapper_and_keeps_a_configured_loss_scale(monkeypatch):
     # Only the config is checked: the device is simulated.
-    monkeypatch.setattr('mmadapt._cli.train.get_device', lambda: 'cuda')
+    monkeypatch.setattr('mmadapt._cli.training_flags.get_device', lambda: 'cuda')
     wrapper = configured('--amp').optim_wrapper
     assert (wrapper.type, wrapper.loss_scale) == ('AmpOptimWrapper', 'dynamic')
     cfg = configured('--amp', '--cfg-options', 'optim_wrapper.loss_scale=512.0')
