@@ -33,7 +33,7 @@ SHELL = bash
 
 # The timed ones want a machine with no other work. The rest run side by side.
 TIMED = video-speed overhead remedies remedies-tcmalloc video-scale resume probe-cost plans \
-	fault-overhead pipelines virtual-ranks
+	fault-overhead pipelines virtual-ranks workers estimate
 UNTIMED = reproduction fine-tuning video-accuracy accuracy recipes recipe-batches memory \
 	settings peers nodes chaos models
 BENCHMARKS = $(TIMED) $(UNTIMED)
@@ -44,6 +44,9 @@ command.pipelines = OMP_NUM_THREADS=1 python -u tools/benchmarks/pipelines.py
 command.virtual-ranks = OMP_NUM_THREADS=1 bash -c 'for each in step checks lockstep memory; \
 	do python -u tools/benchmarks/virtual_ranks.py $$each || status=1; done; exit $${status:-0}'
 command.models = OMP_NUM_THREADS=1 python -u -m tools.audit_models
+command.workers = OMP_NUM_THREADS=1 python -u tools/benchmarks/workers.py busy
+command.estimate = OMP_NUM_THREADS=1 bash -c 'python tools/make_demo_data.py >&2 \
+	&& python -u tools/benchmarks/workers.py estimate'
 command.peers = python -u tools/benchmarks/peers.py
 command.nodes = python -u tools/benchmarks/video/nodes.py
 command.video-accuracy = python -u tools/benchmarks/video/accuracy.py

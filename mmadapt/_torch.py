@@ -271,7 +271,24 @@ def stop_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
 
 
-class ReindexedLoader(DataLoader):
+class LoaderWithOwnIterator(DataLoader):
+    """Its workers are run by its ``iterator_class``, if it has that attribute."""
+
+    def _get_iterator(self) -> Any:
+        return new_iterator(self)
+
+
+def new_iterator(loader: DataLoader) -> Any:
+    own = vars(loader).get('iterator_class')
+    return own(loader) if own and loader.num_workers else DataLoader._get_iterator(loader)
+
+
+def batches_drawn(iterator: Any) -> int | None:
+    """In this pass, those whose indices have gone to the workers. None if it has no workers."""
+    return getattr(iterator, 'batches_drawn', getattr(iterator, '_send_idx', None))
+
+
+class ReindexedLoader(LoaderWithOwnIterator):
     """A copy of ``loader`` over ``dataset``, whose batches of indices come from ``indices``."""
 
     indices: Any
@@ -295,7 +312,7 @@ def remaining_index_batches(iterator: Any) -> tuple[Iterator[Any], int]:
 
     Only for an iterator that has yielded nothing, so that all of those went to its workers.
     """
-    return iterator._sampler_iter, getattr(iterator, '_send_idx', 0)
+    return iterator._sampler_iter, batches_drawn(iterator) or 0
 
 
 def forget_persistent_workers(loader: DataLoader) -> None:

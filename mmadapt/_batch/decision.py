@@ -7,10 +7,20 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.pace import Pace
 from mmadapt._core.search import Trial
 
 VERSION = 2
-_SINCE_VERSION_2 = ('recipe', 'plan', 'plans', 'differences', 'rules', 'options', 'source')
+_SINCE_VERSION_2 = (
+    'recipe',
+    'plan',
+    'plans',
+    'differences',
+    'rules',
+    'options',
+    'source',
+    'loading',
+)
 # Two configs that agree in these count their lengths and LRs alike.
 _UNITS = ('configured_batch_size', 'scale', 'lr_factor', 'source')
 _IN_MARK = (*_UNITS, 'mode', 'batch_size', 'world_size', 'limited_by', 'recipe', 'plan', 'rules')
@@ -40,6 +50,7 @@ class Decision:
     options: dict[str, Any] = field(default_factory=dict)
     source: dict[str, Any] | None = None
     version: int = VERSION
+    loading: dict[str, Any] | None = None
 
     def to_plain(self) -> dict[str, Any]:
         later = _SINCE_VERSION_2 if self.version == 1 else ()
@@ -73,6 +84,32 @@ def units_of(mark: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
+class Feeding:
+    """How the loaders will keep up with the device. A pace is None if it could not be timed.
+
+    Attributes:
+        limit: What keeps the training loader from having more workers.
+        adds_fast_pipeline: Whether FastPipelineHook has made it faster; None if it was not tried.
+    """
+
+    train: Pace | None = None
+    val: Pace | None = None
+    limit: str = 'num_workers'
+    adds_fast_pipeline: bool | None = None
+
+    @property
+    def workers(self) -> dict[str, int]:
+        paces = dict(train=self.train, val=self.val)
+        return {loop: pace.workers for loop, pace in paces.items() if pace}
+
+    def to_plain(self) -> dict[str, Any] | None:
+        if self.train is None:
+            return None
+        fast = bool(self.adds_fast_pipeline)
+        return dict(num_workers=self.workers, cores=self.train.cores, adds_fast_pipeline=fast)
+
+
+@dataclass(frozen=True)
 class Choice:
     """A decision, with what the probe learnt on the way that is not stored."""
 
@@ -81,3 +118,6 @@ class Choice:
     batches_vary: bool
     loader_options: dict[str, Any] = field(default_factory=dict)
     configured_samples_per_second: float | None = None
+    feeding: Feeding = field(default_factory=Feeding)
+    val_loader_options: dict[str, Any] = field(default_factory=dict)
+    origin: str = ''  # where the global batch comes from, in words

@@ -19,6 +19,7 @@ from mmadapt._batch.adapt import rebuild
 from mmadapt._batch.class_check import check_classes
 from mmadapt._batch.decision import Choice, Decision, units_of
 from mmadapt._batch.early import join_runners_with
+from mmadapt._batch.estimate import Estimate, estimate_run
 from mmadapt._batch.options import RECIPE_MODES, Options
 from mmadapt._batch.plan import explanation, run_length
 from mmadapt._batch.plan.choice import choose_plan
@@ -53,7 +54,15 @@ _PLAN_OPTIONS = (
     'min_batch_size',
     'max_batch_size',
     'multiple_of',
+    'num_workers',
 )
+
+
+class _Default(str):
+    """Equal to its text, and told from the same text in a config."""
+
+
+_UNSAID = _Default('full')
 
 
 @HOOKS.register_module()
@@ -82,6 +91,9 @@ class AutoBatchSizeHook(Resumable):
         base_batch_size: The global batch that the recipe was tuned for, over all ranks and
             accumulation steps, or ``'configured'`` for the one that the config has. By default,
             ``'full'`` and ``'safe'`` take the latter, and the other modes look the recipe up.
+        num_workers: In ``'auto'``, ``'exact'`` and ``'finetune'``, the workers of the training and
+            validation loaders. ``'auto'`` takes the fewest that keep the device busy, unless you
+            have written a number in your config. ``'configured'`` always keeps the config's.
         rules: How the settings of classes that you cannot edit follow the batch size, as in
             ``dict(UnfreezeHook=dict(unfreeze_iter='iterations'))``.
     """
@@ -92,7 +104,7 @@ class AutoBatchSizeHook(Resumable):
     def __init__(
         self,
         *,
-        mode: str | None = 'full',
+        mode: str | None = _UNSAID,
         memory_limit: float | str | None = None,
         memory_fraction: float = 0.9,
         min_batch_size: int = 1,
@@ -102,6 +114,7 @@ class AutoBatchSizeHook(Resumable):
         lr_scaling: str | None = 'sqrt',
         base_batch_size: int | str | None = None,
         rules: Mapping[str, Mapping[str, str]] | None = None,
+        num_workers: int | str | None = 'auto',
     ) -> None:
         self._options = Options.parse(
             mode=mode,
@@ -114,10 +127,15 @@ class AutoBatchSizeHook(Resumable):
             lr_scaling=lr_scaling,
             base_batch_size=base_batch_size,
             rules=rules,
+            num_workers=num_workers,
         )
+        self._has_no_mode = mode is _UNSAID
         self._is_off = self._options.mode == 'none'
         self._decision: Decision | None = None
         self.choice: Choice | None = None
+        self.estimate: Estimate | None = None
+        self.summary: list[list[str]] = []
+        self._has_logged_summary = False
         self._trim_above_bytes: float | None = None
         self.fits_schedule = self._options.mode == 'finetune'
         join_runners_with(AutoBatchSizeHook)
@@ -157,6 +175,16 @@ class AutoBatchSizeHook(Resumable):
             check_classes(run)
         with preserve_rng():
             self._adapt(run, earlier, record)
+            if self.choice is not None:
+                self.estimate = estimate_run(run, self.choice)
+                speed = [*report.describe_workers(self.choice), *self.estimate.describe()]
+                self.summary += [[report.describe_lr(run)], speed]
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        if self.summary and not self._has_logged_summary:
+            self._has_logged_summary = True
+            lines = (line for section in self.summary for line in section)
+            runner.logger.info('\n  '.join(['AutoBatchSizeHook has set up this run:', *lines]))
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._trim_above_bytes and host.resident_bytes() > self._trim_above_bytes:
@@ -237,9 +265,13 @@ class AutoBatchSizeHook(Resumable):
         hook = StepPlanHook(**decision.plan or {})
         runner.register_hook(hook)
         hook.install(runner, **choice.loader_options)
+        rebuild.change_val_loader(runner, choice.val_loader_options)
+        self.summary = explanation.describe_choice(run, choice)
         if rescaled and options.mode == 'finetune':
-            run_length.log_fitted(run, decision, rescaled, options.lr_scaling)
-        explanation.log_choice(run, choice)
+            self.summary.append(run_length.describe_fitted(decision, rescaled, options.lr_scaling))
+        else:
+            self.summary.append(report.describe_changes(decision))
+        explanation.warn_of_differences(run, decision)
         run_length.warn_of_a_poor_fit(run, decision)
 
     def _resize(self, run: RunnerView) -> None:
@@ -261,6 +293,11 @@ class AutoBatchSizeHook(Resumable):
             )
             return
         rebuild.check_optimizers(runner)
+        if isinstance(options.num_workers, int):
+            run.logger.warning(
+                f"mode={options.mode!r} keeps the config's workers, so the hook's num_workers="
+                f'{options.num_workers} has no effect. Set train_dataloader.num_workers instead.'
+            )
         advice.warn_of_another_base(run, options)
         self.choice = choose_largest_batch(run, meter, options)
         decision = self._completed(run, self.choice.decision)
@@ -268,7 +305,9 @@ class AutoBatchSizeHook(Resumable):
             runner, decision.batch_size, decision.scale, decision.lr_factor, rules=options.rules
         )
         self._apply(runner, decision, rescaled)
-        report.log_decision(run, decision, options.lr_scaling)
+        lines = report.describe_decision(run, decision, options.lr_scaling)
+        self.summary = [[advice.DEFAULT_MODE] * self._has_no_mode + lines]
+        self.summary.append(report.describe_changes(decision))
         advice.warn_of_a_poor_trade(run, self.choice)
 
     def _apply(self, runner: Runner, decision: Decision, rescaled: Rescaled) -> None:

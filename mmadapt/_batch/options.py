@@ -30,6 +30,7 @@ class Options:
     base_batch_size: int | None
     rules: dict[str, dict[str, str]] = field(default_factory=dict)
     keeps_configured: bool = False
+    num_workers: int | str = 'auto'
 
     @property
     def remedy(self) -> str:
@@ -56,6 +57,7 @@ class Options:
             base_batch_size=None if keeps_configured else optional('base_batch_size', _base),
             rules=parse_rules(typed.get('rules')),
             keeps_configured=keeps_configured,
+            num_workers=_workers(typed.get('num_workers', 'auto')),
         )
         smallest = -(-options.min_batch_size // options.multiple_of) * options.multiple_of
         if options.max_batch_size is not None and options.max_batch_size < smallest:
@@ -96,6 +98,17 @@ def _base(value: Any, name: str) -> int:
             f'{CONFIGURED!r} or None. It counts the samples in one update.'
         )
     return int(number)
+
+
+def _workers(value: Any) -> int | str:
+    word = CONFIGURED if is_unset(value) else str(value).strip().lower()
+    if word in ('auto', CONFIGURED):
+        return word
+    if not (_number(value) >= 0 and _number(value).is_integer()):
+        raise AdaptError(
+            f"num_workers={value!r} must be 'auto', {CONFIGURED!r} or a whole number of at least 0."
+        )
+    return int(_number(value))
 
 
 def positive_number(value: Any, name: str) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from logging import Logger
 from typing import Any
 
-from mmadapt._batch.decision import Decision
+from mmadapt._batch.decision import Choice, Decision
 from mmadapt._batch.options import Options
 from mmadapt._core.global_batch import FEWEST_UPDATES
 from mmadapt._core.search import Trial
@@ -15,17 +15,28 @@ from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 
-_HOW_TO_LIFT = {
-    'memory': 'raise memory_limit or memory_fraction, or train with AMP',
-    'size_limit': 'the model failed on a larger batch, with the error above',
-    'max_scale': 'raise max_scale, or lift it with max_scale=None',
-    'max_batch_size': 'raise max_batch_size',
-    'configured': "mode='full' may grow the batch",
-    'dataset': "a batch cannot be larger than each rank's share of the data",
-    'schedule': 'a larger batch would leave the run or its warmup too few iterations',
-    'host_memory': 'lower num_workers or prefetch_factor',
-    'shared_memory': "enlarge /dev/shm (Docker's --shm-size), or lower num_workers",
+# Why the batch is not larger, and what would lift that limit.
+_LIMITS = {
+    'memory': (
+        'A larger batch does not fit in memory.',
+        'Raise memory_limit or memory_fraction, or train with AMP.',
+    ),
+    'size_limit': ('The model failed on a larger batch, with the error above.', ''),
+    'max_scale': ('max_scale allows no larger batch.', 'Raise it, or set it to None.'),
+    'max_batch_size': ('max_batch_size allows no larger batch.', ''),
+    'configured': ("mode='safe' never grows the batch.", "mode='full' does."),
+    'dataset': ("A batch cannot be larger than each rank's share of the data.", ''),
+    'schedule': ('A larger batch would leave the run or its warmup too few iterations.', ''),
+    'host_memory': (
+        "The loader's queue of larger batches would not fit in host memory.",
+        'Lower num_workers or prefetch_factor.',
+    ),
+    'shared_memory': (
+        "The loader's queue of larger batches would not fit in /dev/shm.",
+        "Enlarge that (Docker's --shm-size), or lower num_workers.",
+    ),
 }
+_HEADER = f'{"batch":>7} {"memory":>13} {"samples/s":>10}'
 
 
 def log_start(logger: Logger, options: Options, meter: Meter, limit: int, ceiling: int) -> None:
@@ -35,13 +46,14 @@ def log_start(logger: Logger, options: Options, meter: Meter, limit: int, ceilin
             f'{format_bytes(limit)} is available. AutoBatchSizeHook goes by the latter.'
         )
     logger.info(
-        f'AutoBatchSizeHook ({options.mode}): the ceiling is {format_bytes(ceiling)} of '
-        f'{meter.description}, {options.memory_fraction:.0%} of {format_bytes(limit)}'
+        f'AutoBatchSizeHook ({options.mode}) measures some steps. They may take '
+        f'{format_bytes(ceiling)} of {meter.description}, which is {options.memory_fraction:.0%} '
+        f'of {format_bytes(limit)}.'
     )
 
 
 def log_header(logger: Logger) -> None:
-    logger.info(f'{"batch":>7} {"memory":>13} {"samples/s":>10}')
+    logger.info(_HEADER)
 
 
 def log_trial(logger: Logger, trial: Trial, speed: float | None, cannot_run: bool) -> None:
@@ -53,9 +65,7 @@ def describe_trial(peak_bytes: int | None, speed: float | None, fits: bool, need
     if peak_bytes is None or speed is None:
         reason = 'the model cannot run at this size' if needs_two else 'out of memory'
         return f'{"-":>13} {"-":>10}  {reason}'
-    return (
-        f'{format_bytes(peak_bytes):>13} {speed:>10.1f}  {"fits" if fits else "over the ceiling"}'
-    )
+    return f'{format_bytes(peak_bytes):>13} {speed:>10.1f}  {"fits" if fits else "does not fit"}'
 
 
 def log_validation(logger: Logger, validation: Mapping[str, Any], limit: int, index: int) -> None:
@@ -91,31 +101,47 @@ def log_added_accumulation(run: RunnerView, added: float, scale: float) -> None:
     )
 
 
-def log_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> None:
+def describe_decision(run: RunnerView, decision: Decision, lr_scaling: str) -> list[str]:
+    """That of ``full`` or ``safe``."""
     old, new = decision.configured_batch_size, decision.batch_size
-    size = f'Batch size {old} -> {new}' if old != new else f'Batch size stays {new}'
-    run.logger.info(f'{size} (k = {decision.scale:.4g}, LR x {decision.lr_factor:.4g})')
-    log_changes(run, decision)
-    if decision.limited_by in _HOW_TO_LIFT:
-        lift = (
-            ''
-            if run.updates < FEWEST_UPDATES and new > old
-            else f': {_HOW_TO_LIFT[decision.limited_by]}'
-        )
-        run.logger.info(f'Limited by {decision.limited_by}{lift}.')
+    size = f'goes from {old} to {new}' if old != new else f'stays {new}'
+    lines = [
+        f'The batch size {size}. The global batch is multiplied by k = {decision.scale:.4g}, and '
+        f'the LR by {decision.lr_factor:.4g}.'
+    ]
+    if decision.limited_by in _LIMITS:
+        reason, way = _LIMITS[decision.limited_by]
+        is_unwise = run.updates < FEWEST_UPDATES and new > old
+        lines.append(reason if is_unwise else f'{reason} {way}'.strip())
     if run.uses_sgd and decision.scale >= 4 and lr_scaling == 'sqrt' and decision.lr_factor > 1:
-        run.logger.info(
+        lines.append(
             "With SGD and k >= 4, lr_scaling='linear' may keep more accuracy. From about k = 8 "
             'it can also diverge.'
         )
+    return lines
 
 
-def log_changes(run: RunnerView, decision: Decision) -> None:
-    """The settings that changed, and the LR as the optimizer has it."""
-    for change in decision.changes:
-        run.logger.info(
-            f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
-        )
+def describe_changes(decision: Decision) -> list[str]:
+    lines = [
+        f'  {change["setting"]}: {_short(change["old"])} -> {_short(change["new"])}'
+        for change in decision.changes
+    ]
+    return ['These settings change:', *lines] if lines else []
+
+
+def describe_workers(choice: Choice) -> list[str]:
+    counts = choice.feeding.workers
+    lines = []
+    if counts:
+        val = f' for training and {counts["val"]} for validation' if 'val' in counts else ''
+        lines.append(f'The number of loader workers is {counts["train"]}{val}.')
+    if choice.feeding.adds_fast_pipeline:
+        lines.append('FastPipelineHook is added, because the loader could not keep up.')
+    return lines
+
+
+def describe_lr(run: RunnerView) -> str:
+    """As the optimizer has it."""
     lrs = sorted(
         {
             float(group.get('max_lr', group.get('initial_lr', group['lr'])))
@@ -125,7 +151,7 @@ def log_changes(run: RunnerView, decision: Decision) -> None:
     )
     text = f'{lrs[0]:.6g}' if len(lrs) == 1 else f'{lrs[0]:.6g} to {lrs[-1]:.6g} by param group'
     scaled = ', after auto_scale_lr' if (run.runner.auto_scale_lr or {}).get('enable') else ''
-    run.logger.info(f'The LR that the schedule starts from is {text}{scaled}.')
+    return f'The LR that the schedule starts from is {text}{scaled}.'
 
 
 def _short(value: Any) -> str:
@@ -147,7 +173,7 @@ def nothing_fits(
     limited_by_user = options.memory_limit == limit
     remedies.insert(0, 'a higher memory_limit' if limited_by_user else 'freeing the device')
     return (
-        f'No batch size fits. A batch of {size} needs {need}, and the ceiling is '
+        f'No batch size fits. A batch of {size} needs {need}, and a step may take '
         f'{format_bytes(ceiling)} ({options.memory_fraction:.0%} of {format_bytes(limit)}). '
         + ('The model cannot train on one sample (BatchNorm). ' if needs_two else '')
         + f'Try {", ".join(remedies)}.'

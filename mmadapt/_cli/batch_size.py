@@ -40,7 +40,7 @@ def apply_batch_size_arguments(
     if args.auto_adapt_batch_size is not None:
         set_hook_mode(cfg, args.auto_adapt_batch_size.lower())
     elif default_mode and all(is_unset(hook.get('mode', 'full')) for hook in batch_size_hooks(cfg)):
-        set_hook_mode(cfg, default_mode)
+        set_hook_mode(cfg, default_mode, is_default=True)
     hooks = [hook for hook in batch_size_hooks(cfg) if not is_unset(hook.get('mode', 'full'))]
     for option in ('base_batch_size', 'memory_limit'):
         if (value := getattr(args, option)) is None:
@@ -60,13 +60,14 @@ def batch_size_hooks(cfg: Config) -> list[ConfigDict]:
     return [hook for hook in hooks if isinstance(hook, dict) and _is_ours(hook.get('type'))]
 
 
-def set_hook_mode(cfg: Config, mode: str) -> None:
+def set_hook_mode(cfg: Config, mode: str, is_default: bool = False) -> None:
     """Set the mode of the config's AutoBatchSizeHook, or add one after the other hooks."""
     hooks = batch_size_hooks(cfg)
     for hook in hooks:
         hook['mode'] = mode
     if not hooks and mode != 'none':
-        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), dict(type=_HOOK, mode=mode)]
+        said = {} if is_default else dict(mode=mode)
+        cfg.custom_hooks = [*(cfg.get('custom_hooks') or []), dict(type=_HOOK, **said)]
 
 
 def _is_ours(kind: object) -> bool:

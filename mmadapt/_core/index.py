@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from mmadapt._core.settings import Settings, is_tracked, tracked
+from mmadapt._core.settings import WORKERS, Settings, is_tracked, tracked
 
 FILE_NAME = 'recipes.json.gz'
 # These say nothing of the training, or are set by whatever starts the run.
@@ -82,6 +82,11 @@ class RecipeIndex:
         """Those that are tracked."""
         pairs = (feature.split('=', 1) for feature in self.features(recipe))
         return tracked({name: json.loads(text) for name, text in pairs})
+
+    def workers(self, recipe: Published) -> Any:
+        """Those of its training loader."""
+        pairs = dict(feature.split('=', 1) for feature in self.features(recipe))
+        return json.loads(pairs.get(WORKERS[0], '0'))
 
     def at_path(self, path: str) -> Published | None:
         """The recipe that a toolbox keeps in this file."""

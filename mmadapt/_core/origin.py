@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from mmadapt._core import settings as read
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.index import Published, RecipeIndex, file_name_of
-from mmadapt._core.settings import BASE, BATCH_SIZES, ENABLED, Settings
+from mmadapt._core.settings import BASE, BATCH_SIZES, ENABLED, WORKERS, Settings
 
 # The key under which the config in a work folder keeps its origin.
 ORIGIN_KEY = 'mmadapt_origin'
@@ -74,6 +74,7 @@ class Origin:
         written: Those that are not the recipe's, each with the run length that it was written for.
         own_lr: Whether the user has set the LR.
         own: Those of ``written`` that the config's own file and the options have set.
+        workers: The loaders' numbers of workers that are still a published recipe's.
     """
 
     recipe: str = ''
@@ -86,6 +87,7 @@ class Origin:
     written: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     own_lr: bool = False
     own: Sequence[str] = ()
+    workers: Settings = field(default_factory=dict)
 
     @property
     def own_batch(self) -> bool:
@@ -134,10 +136,14 @@ def find_origin(
     for layer in layers:
         if layer.path:  # What earlier files wrote is inherited from here on.
             origin = replace(origin, own=())
+        workers = {name: n for name, n in origin.workers.items() if name not in layer.assigned}
         if layer.record and layer.record != record:
             record, copy = layer.record, replace(layer, assigned=frozenset())
             origin = _after(Origin.from_record(layer.record), copy, parameters)
+            workers = dict(origin.workers)
         elif recipes := _recipes_in(layer, origin, index):
+            # The index has no validation loaders, which nearly always have as many as training's.
+            workers = dict.fromkeys(WORKERS, index.workers(recipes[0]))
             origin = _copy_of(recipes, layer, index, parameters, is_flat=not origin.values)
         elif layer.is_published:
             origin = _as_recipe(_after_published(origin, layer), layer)
@@ -145,6 +151,9 @@ def find_origin(
             origin = _after(origin, layer, parameters)
         else:
             origin = _as_recipe(_after(origin, layer, parameters, is_root=True), layer)
+        now = {name: layer.settings[name] for name in WORKERS if name in layer.settings}
+        kept = {name: n for name, n in now.items() if layer.is_published or workers.get(name) == n}
+        origin = replace(origin, workers=kept)
     return origin
 
 

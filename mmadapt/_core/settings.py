@@ -17,6 +17,7 @@ Settings = Mapping[str, Any]
 BASE = 'auto_scale_lr.base_batch_size'
 ENABLED = 'auto_scale_lr.enable'
 BATCH_SIZES = ('train_dataloader.batch_sampler.batch_size', 'train_dataloader.batch_size')
+WORKERS = ('train_dataloader.num_workers', 'val_dataloader.num_workers')
 LENGTHS = ('train_cfg.max_epochs', 'train_cfg.max_iters')
 _MULTIPLIER = re.compile(r'optim_wrapper\..*custom_keys\.(.*)\.lr_mult')
 # PyYAML reads these as text.

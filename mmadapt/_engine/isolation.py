@@ -42,8 +42,13 @@ class _Failure(Exception):
         self.reason, self.index = reason, index
 
 
-def isolated(work: Callable[[Reading], T], loader: DataLoader, logger: Logger) -> T:
+def isolated(
+    work: Callable[[Reading], T], loader: DataLoader, logger: Logger, patience: float | None = None
+) -> T:
     """Call ``work``, which may do anything to the loader's data set, and return its result.
+
+    Args:
+        patience: The most seconds for one sample, where the run's own workers would wait for ever.
 
     Raises:
         AdaptError: It failed. The message names the file of the sample that was being read.
@@ -54,7 +59,7 @@ def isolated(work: Callable[[Reading], T], loader: DataLoader, logger: Logger) -
     try:
         if can_fork and not multiprocessing.current_process().daemon:
             try:
-                return _in_child(work, loader, None if run_forks else PATIENCE_SECONDS)
+                return _in_child(work, loader, patience if run_forks else PATIENCE_SECONDS)
             except _Failure as failure:
                 if run_forks:
                     raise

@@ -68,6 +68,28 @@ class SetsPrefetch(Protocol):
         """What it will use for a loader like this one."""
 
 
+@runtime_checkable
+class SavesLoading(Protocol):
+    """A hook that makes samples cheaper, once training has begun."""
+
+    def loading_share(self, runner: Runner) -> float:
+        """What reading a sample will take over the whole run, as a share of what it takes now."""
+
+
+def task_size(loader: DataLoader) -> int | None:
+    """The samples that a worker makes at a time."""
+    return vars(loader).get('part_size', loader.batch_size)
+
+
+def workers_options(loader: DataLoader, workers: int) -> dict[str, Any]:
+    """The arguments that give a loader like this one another number of workers."""
+    if workers == loader.num_workers:
+        return {}
+    if not workers:
+        return dict(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
+    return dict(num_workers=workers, **({} if loader.num_workers else dict(prefetch_factor=2)))
+
+
 def final_prefetch_factor(loader: DataLoader, batch_size: int, hooks: Sequence[Any]) -> int:
     """The batches of this size that each worker will have ready, once hooks have had their say."""
     alike = copy.copy(loader)

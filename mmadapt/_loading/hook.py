@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
 import sys
 import weakref
 from typing import Any, ClassVar
@@ -15,13 +13,9 @@ from torch.utils.data import DataLoader
 from mmadapt._engine.datasets import walk_datasets
 from mmadapt._engine.view import RunnerView
 from mmadapt._loading.early import join_loops_with
-from mmadapt._loading.transfer import SharedMemoryCollate
-from mmadapt._memory import host
+from mmadapt._loading.transfer import share_batches
 from mmadapt._recovery.report import warn
 from mmadapt._resume.hook import Resumable
-
-# Of what is free in /dev/shm. The rest is left for what the run needs without the hook.
-_SHARED_MEMORY_SHARE = 0.25
 
 
 @HOOKS.register_module()
@@ -50,6 +44,12 @@ class FastPipelineHook(Resumable):
     def before_loop_starts(self, runner: Runner, loader: DataLoader) -> None:
         self._runner = runner
         self.before_loader_starts(loader)
+
+    def try_on(self, runner: Runner) -> bool:
+        """Take over what it can in a run that has begun without it. Returns whether it has."""
+        self._runner = runner
+        self._speed_up(runner, RunnerView(runner).loader())
+        return self._has_sped_up
 
     def before_run(self, runner: Runner) -> None:
         super().before_run(runner)
@@ -99,14 +99,6 @@ class FastPipelineHook(Resumable):
             runner.logger.info(
                 f'FastPipelineHook takes over {_listed(faster)}. As stock: {_listed(stock)}.'
             )
-
-
-def share_batches(loader: DataLoader) -> None:
-    """From its next iterator on, the loader's workers send batches through buffers they keep."""
-    is_shared = isinstance(loader.collate_fn, SharedMemoryCollate)
-    if loader.num_workers and not is_shared and os.path.isdir('/dev/shm'):
-        reserve = (1 - _SHARED_MEMORY_SHARE) * host.free_shared_bytes()
-        loader.collate_fn = SharedMemoryCollate(loader.collate_fn, math.inf, reserve)
 
 
 def _listed(names: list[str]) -> str:

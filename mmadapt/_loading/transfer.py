@@ -8,6 +8,7 @@ instance masks, go through a pipe. Once the pipeline is fast, that is most of wh
 from __future__ import annotations
 
 import io
+import math
 import mmap
 import os
 import pickle
@@ -20,7 +21,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from mmadapt._engine.loader import CollateWrapper
 from mmadapt._memory import host
@@ -31,6 +32,18 @@ _MOST_FILES = 64
 # The first byte of a file says whether the main process may still read it.
 _FREE, _IN_USE = b'\0', b'\1'
 _FETCHER_MODULE = 'torch.utils.data._utils.fetch'
+# Of what is free in /dev/shm. The rest is left for what the run would need without the buffers.
+_SHARED_MEMORY_SHARE = 0.25
+# A tensor that is so small a part of its storage may be a row of a whole data set in memory.
+_SMALL_VIEW = 1 / 8
+
+
+def share_batches(loader: DataLoader) -> None:
+    """From its next iterator on, the loader's workers send batches through buffers they keep."""
+    is_shared = isinstance(loader.collate_fn, SharedMemoryCollate)
+    if loader.num_workers and not is_shared and os.path.isdir('/dev/shm'):
+        reserve = (1 - _SHARED_MEMORY_SHARE) * host.free_shared_bytes()
+        loader.collate_fn = SharedMemoryCollate(loader.collate_fn, math.inf, reserve)
 
 
 class SharedMemoryCollate(CollateWrapper):
@@ -50,6 +63,10 @@ class SharedMemoryCollate(CollateWrapper):
         super().__init__(collate)
         self._kept_bytes, self._reserve_bytes = kept_bytes, reserve_bytes
         self._files: list[IO[bytes]] = []  # Only workers fill their copies of it.
+
+    def around(self, collate: Callable[[list], Any]) -> SharedMemoryCollate:
+        """The same sending, for what another function makes."""
+        return SharedMemoryCollate(collate, self._kept_bytes, self._reserve_bytes)
 
     def __call__(self, samples: list) -> Any:
         batch = self.collate(samples)
@@ -120,6 +137,8 @@ class _Packer(ForkingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and _is_plain(value):
+            if value.nbytes < _SMALL_VIEW * value.untyped_storage().nbytes():
+                value = value.clone()
             storage = value.untyped_storage()
             # Views of one storage arrive as views of one storage.
             key = storage.data_ptr(), storage.nbytes()

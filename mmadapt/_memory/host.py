@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import mmap
 import os
 import re
@@ -13,10 +12,10 @@ from pathlib import Path
 
 from mmengine.dist import get_world_size
 
-# For each cgroup version: its folder, the limits, the usage, and the prefix of page-cache counters.
+# For each cgroup version: the limits, the usage, and the prefix of page-cache counters.
 # Past memory.high nothing is killed, but the process is throttled almost to a halt.
-_CGROUP_V2 = ('', ('memory.max', 'memory.high'), 'memory.current', '')
-_CGROUP_V1 = ('memory', ('memory.limit_in_bytes',), 'memory.usage_in_bytes', 'total_')
+_CGROUP_V2 = (('memory.max', 'memory.high'), 'memory.current', '')
+_CGROUP_V1 = (('memory.limit_in_bytes',), 'memory.usage_in_bytes', 'total_')
 
 
 def read_proc_table(path: Path) -> dict[str, int]:
@@ -38,6 +37,13 @@ def read_statm(descriptor: int) -> tuple[int, int]:
 def resident_bytes() -> int:
     with open('/proc/self/statm', 'rb') as file:
         return read_statm(file.fileno())[0]
+
+
+def private_bytes() -> int:
+    """What a forked process holds that it no longer shares with its parent."""
+    with suppress(OSError, KeyError):
+        return read_proc_table(Path('/proc/self/smaps_rollup'))['Private_Dirty']
+    return 0
 
 
 def free_bytes(root: Path = Path('/')) -> int:
@@ -67,17 +73,23 @@ def is_on_disk(folder: str, root: Path = Path('/')) -> bool:
     return not (mounts.exists() and re.search(in_memory, mounts.read_bytes(), re.MULTILINE))
 
 
-def _cgroup_headroom(root: Path) -> Iterator[int]:
+def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """Those that may hold a limit of this process's, and whether each is of version 1."""
     membership = root / 'proc/self/cgroup'
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(':', 2)
-        if controllers and 'memory' not in controllers.split(','):
+        if controllers and controller not in controllers.split(','):
             continue
-        mount, limits, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         # Any ancestor may set the limit, and a container mounts its own group as the top.
-        relative = Path(group.lstrip('/'))
-        for level, limit in itertools.product((relative, *relative.parents), limits):
-            folder = root / 'sys/fs/cgroup' / mount / level
+        mount, relative = controller if controllers else '', Path(group.lstrip('/'))
+        for level in (relative, *relative.parents):
+            yield root / 'sys/fs/cgroup' / mount / level, bool(controllers)
+
+
+def _cgroup_headroom(root: Path) -> Iterator[int]:
+    for folder, is_v1 in cgroup_folders('memory', root):
+        limits, usage, prefix = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        for limit in limits:
             with suppress(OSError, ValueError):  # not mounted here, or a limit of 'max'
                 headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stat = read_proc_table(folder / 'memory.stat')

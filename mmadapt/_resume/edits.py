@@ -35,7 +35,13 @@ _NO_PART_OF_THE_RUN = (
     'resume',
     'work_dir',
 )
-_FITTING_HOOKS = ('AutoBatchSizeHook', 'FaultToleranceHook', 'OOMRecoveryHook', 'StepPlanHook')
+_FITTING_HOOKS = (
+    'AutoBatchSizeHook',
+    'FastPipelineHook',
+    'FaultToleranceHook',
+    'OOMRecoveryHook',
+    'StepPlanHook',
+)
 
 
 @dataclass(frozen=True)
@@ -213,7 +219,7 @@ def log_edits(runner: Runner, edits: Sequence[Edit]) -> None:
     for edit in edits:
         if edit.setting == 'randomness.seed':
             runner.logger.warning(f"Not applied, as a run keeps its checkpoint's seed: {edit}")
-        elif edit.is_by_user or not edit.is_of_batch:
+        elif edit.is_by_user or not (edit.is_of_batch or edit.path[-1] in _LOADING_SPEED):
             log = runner.logger.warning if edit.path[0] in _TRAINING else runner.logger.info
             log(f'Edited since the checkpoint, and applied: {edit}')
 

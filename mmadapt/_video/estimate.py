@@ -47,21 +47,36 @@ class Forecast(NamedTuple):
     lines: list[str]
 
 
-def compare_formats(
-    namespace: Namespace, *, max_size: int | None, epochs: float, seconds: float, loader: DataLoader
-) -> Forecast:
-    """Time some of the namespace's videos, and work out the whole run from them.
+class Timings(NamedTuple):
+    """What several videos took, and why others have no timings."""
+
+    videos: list[dict[str, float]]
+    failures: list[str]
+
+
+def time_formats(namespace: Namespace, seconds: float, loader: DataLoader) -> Timings:
+    """Time some of the namespace's videos.
 
     Args:
         namespace: The training samples, with the quality that the lossy formats are to have.
-        max_size: The budget. None stands for as much as the videos themselves take.
-        epochs: How many times the run reads each sample from one folder.
         seconds: No further video is begun after this long.
         loader: The run's own, over the namespace's data set.
     """
     work = partial(_time_videos, namespace, seconds, os.getpid())
     with preserve_rng():
-        timings, failures = isolated(work, loader, MMLogger.get_current_instance())
+        return Timings(*isolated(work, loader, MMLogger.get_current_instance()))
+
+
+def compare_formats(
+    namespace: Namespace, timed: Timings, *, max_size: int | None, epochs: float
+) -> Forecast:
+    """Work out the whole run from a few videos.
+
+    Args:
+        max_size: The budget. None stands for as much as the videos themselves take.
+        epochs: How many times the run reads each sample from one folder.
+    """
+    timings, failures = timed
     if not timings:
         return no_forecast(failures[0])
     names = {name for each in timings for name in each}

@@ -8,7 +8,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._engine.datasets import leaf_datasets
 from mmadapt._engine.view import RunnerView
 from mmadapt._video.dataset import CachedDataset
-from mmadapt._video.estimate import Forecast, compare_formats, no_forecast
+from mmadapt._video.estimate import Forecast, compare_formats, no_forecast, time_formats
 from mmadapt._video.hook import FrameCacheHook
 from mmadapt._video.loading.epochs import epoch_range
 from mmadapt._video.namespace import Namespace
@@ -43,8 +43,7 @@ def forecast(runner: Runner) -> Forecast | None:
     first, end = epoch_range(runner, loader)
     return compare_formats(
         namespace,
+        time_formats(namespace, _SECONDS, loader),
         max_size=hook.max_size if hook else None,
         epochs=max(1, end - int(first)),
-        seconds=_SECONDS,
-        loader=loader,
     )

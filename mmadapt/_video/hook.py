@@ -21,7 +21,7 @@ from mmadapt._loading.transfer import SharedMemoryCollate
 from mmadapt._resume.hook import Resumable
 from mmadapt._video.cache import SampleCache
 from mmadapt._video.dataset import CachedDataset
-from mmadapt._video.estimate import compare_formats, no_forecast
+from mmadapt._video.estimate import Forecast, Timings, compare_formats, no_forecast, time_formats
 from mmadapt._video.loading import prefetch
 from mmadapt._video.loading.epochs import epoch_range, iterations_per_epoch
 from mmadapt._video.namespace import Namespace
@@ -81,6 +81,7 @@ class FrameCacheHook(Resumable):
         self._reporters: dict[str, Reporter] = {}
         self._idle_since = self._announced_at = 0.0
         self._announces = True
+        self._timings: Timings | None = None
 
     def prefetch_factor(self, loader: DataLoader) -> int | None:
         """The ``prefetch_factor`` that the cache will give a training loader like this one."""
@@ -88,6 +89,27 @@ class FrameCacheHook(Resumable):
             return getattr(loader, 'prefetch_factor', None)
         namespace = self.namespace(loader.dataset, 0)
         return prefetch.prefetch_factor(loader, namespace, self._spare_shared_memory)
+
+    def loading_share(self, runner: Runner) -> float:
+        """What reading a sample will take over the whole run, as a share of stock's time."""
+        loader = runner.train_dataloader
+        if _loader_obstacle(loader) or isinstance(loader, KeyedLoader):
+            return 1.0
+        if not any((namespace := self.namespace(loader.dataset, 0)).splits):
+            return 1.0
+        first, end = epoch_range(runner, loader)
+        estimate = self._forecast(runner, namespace, self.max_size, max(1, end - int(first)))
+        return 1 / estimate.data['formats'].get(self.format, {}).get('gain', 1)
+
+    def _forecast(self, runner: Runner, namespace: Namespace, size: int, epochs: float) -> Forecast:
+        seconds = min(_ESTIMATE_SECONDS, epochs * namespace.size * _ESTIMATE_SECONDS_PER_READ)
+        try:
+            self._timings = self._timings or time_formats(
+                namespace, seconds, runner.train_dataloader
+            )
+            return compare_formats(namespace, self._timings, max_size=size, epochs=epochs)
+        except Exception as error:  # Advice is no reason to stop a run.
+            return no_forecast(first_line(error))
 
     @cached_property
     def _spare_shared_memory(self) -> float:
@@ -257,17 +279,7 @@ class FrameCacheHook(Resumable):
                 'It gets only the samples that they will read.'
             )
         epochs = max(1, (job.end_epoch - job.first_epoch) * job.share)
-        reads = epochs * cache.namespace.size
-        try:
-            estimate = compare_formats(
-                cache.namespace,
-                max_size=cache.budget.limit,
-                epochs=epochs,
-                seconds=min(_ESTIMATE_SECONDS, reads * _ESTIMATE_SECONDS_PER_READ),
-                loader=runner.train_dataloader,
-            )
-        except Exception as error:  # Advice is no reason to stop a run.
-            estimate = no_forecast(first_line(error))
+        estimate = self._forecast(runner, cache.namespace, cache.budget.limit, epochs)
         runner.logger.info('\n'.join(estimate.lines))
 
     def _note_wait(self, mode: str) -> None:

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from mmadapt._cli import main
+from mmadapt._cli.quiet import within_lines
 from tests.batch import toys
 
 
@@ -16,6 +17,14 @@ class SlowImages(toys.Images):
 class SlowNet(toys.Net):
     def forward(self, *arguments, **named):
         time.sleep(0.4)
+        return super().forward(*arguments, **named)
+
+
+class SteadyNet(toys.Net):
+    """Without the counter, which would keep auto from merging its batches."""
+
+    def forward(self, *arguments, **named):
+        self.calls = 0
         return super().forward(*arguments, **named)
 
 
@@ -39,6 +48,7 @@ def test_json_is_alone_on_stdout_and_names_a_slow_loader(tmp_path, capsys):
         'device_samples_per_second',
         'loader_samples_per_second',
         'estimated_seconds',
+        'estimated_validation_seconds',
         'bottleneck',
         'advice',
     }
@@ -55,11 +65,28 @@ def test_it_names_a_slow_device_and_trains_nothing(tmp_path, capsys):
 
 def test_it_shows_the_recipe_the_plans_and_the_time(tmp_path, capsys):
     flags = ['--auto-adapt-batch-size', 'auto', '--base-batch-size', '16', '--memory-limit', '1 TB']
-    assert main(['probe', write_config(tmp_path), *flags]) == 0
-    summary = capsys.readouterr().out.rpartition('\n\n')[2]
+    config = write_config(tmp_path, model=dict(type=f'{__name__}.SteadyNet'))
+    assert main(['probe', config, *flags]) == 0
+    summary, progress = capsys.readouterr()
+    assert len((progress + summary).splitlines()) <= 40 and 'measuring..' in progress
+    assert 'Warning: memory_limit is 931' in summary and ' - mmengine - ' not in summary
     for words in ('4 x 4 = 16, by base_batch_size', 'samples/s', '2 x 8', 'will take about 0:00:'):
         assert words in summary
     assert 'memory_limit=1000000000000' in (tmp_path / 'run/probe/adapted_config.py').read_text()
+
+
+def test_verbose_adds_the_log_and_a_config_with_no_mode_is_told_of_the_others(tmp_path, capsys):
+    toys.iteration_recipe(work_dir=str(tmp_path)).dump(tmp_path / 'toy.py')
+    assert main(['probe', str(tmp_path / 'toy.py'), '--verbose']) == 0
+    output = capsys.readouterr().out
+    assert 'Hooks will be executed' in output and "No mode is set, so mode='full'" in output
+    assert main(['probe', str(tmp_path / 'toy.py'), '--auto-adapt-batch-size', 'Full']) == 0
+    assert 'No mode is set' not in capsys.readouterr().out
+
+
+def test_a_long_answer_loses_the_ends_of_its_longest_sections():
+    lines = within_lines([['a'], [*'bcdefgh'], ['i', 'j']], 6)
+    assert lines == ['a', 'b', 'c', '  ... and 5 more lines, which --verbose shows', 'i', 'j']
 
 
 def test_the_hooks_flags_need_the_hook(tmp_path, capsys):

@@ -40,7 +40,8 @@ FLAGS = {
     'test': '--cfg-options --work-dir --out --tta --launcher --local-rank --local_rank',
     'run': '',
     'probe': '--json --work-dir --cfg-options --auto-adapt-batch-size --base-batch-size '
-    '--memory-limit',
+    '--memory-limit --amp --auto-scale-lr --no-validate --launcher --local-rank --local_rank '
+    '--verbose',
     'plot-lr': '--out --epoch-length --cfg-options',
     'cache fill': '--cfg-options',
     'cache info': '--json',

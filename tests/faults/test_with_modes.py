@@ -9,7 +9,17 @@ from mmengine.runner import Runner
 
 from mmadapt._faults.hook import add_fault_tolerance
 from tests.batch import toys
-from tests.faults.jobs import HOOK, At, Job, assert_same_weights, send
+from tests.faults.jobs import (
+    HOOK,
+    At,
+    Job,
+    Samples,
+    assert_same_weights,
+    by_iteration,
+    loader,
+    once,
+    send,
+)
 from tests.resume.conftest import device, quick_runs  # noqa: F401
 from tests.resume.runs import MODEL
 from tests.video import harness
@@ -70,3 +80,22 @@ def test_the_frame_caches_samples_outlive_a_dead_worker(tmp_path, clips, monkeyp
     disturbed = run('first', dict(HOOK), harness.AfterEachIteration(kill_worker))
     assert 'the workers were replaced' in harness.log_of(disturbed)
     assert harness.seen(disturbed) == harness.seen(run('second'))
+
+
+@pytest.mark.parametrize('by_epoch', [True, False])
+def test_workers_that_make_parts_of_a_batch_die_and_are_resumed(tmp_path, by_epoch):
+    def job(folder, *hooks, on_read=None):
+        samples, workers = Samples(48, on_read), dict(num_workers=2, persistent_workers=True)
+        options = by_iteration(samples, **workers)
+        if by_epoch:
+            options = dict(train_dataloader=loader(samples, **workers) | dict(batch_size=12))
+        plan = dict(type='mmadapt.StepPlanHook', global_batch_size=12, piece_size=4)
+        return Job(folder, plan, HOOK, *hooks, **options)
+
+    whole = job(tmp_path / 'whole')
+    dies = once(tmp_path, send(signal.SIGKILL), 5, skip=1)
+    first = job(tmp_path, At(9, send(signal.SIGTERM)), on_read=dies)
+    assert first.codes == [143] and 'the workers were replaced' in first.log, first.log
+    last = job(tmp_path)
+    assert first.steps + last.steps == whole.steps
+    assert_same_weights(last, whole)

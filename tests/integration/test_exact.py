@@ -70,6 +70,29 @@ def test_yolox_keeps_its_hooks_and_the_same_run_rule(digits, tmp_path):
     assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
 
 
+class NotesSizes(Hook):
+    def before_train(self, runner):
+        self.sizes, note = [], weakref.proxy(self)
+        resize = runner.model.data_preprocessor.batch_augments[0]
+        resize.register_forward_hook(lambda _, __, output: note.add(output[0].shape[-2:]))
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.sizes.append(set())
+
+    def add(self, size):
+        if self.sizes:
+            self.sizes[-1].add(size)
+
+
+def test_yoloxs_devices_share_the_size_that_the_first_one_draws(digits, tmp_path):
+    cfg = with_hook(recipes.yolox(digits), mode='exact', base_batch_size=8)
+    cfg.model.data_preprocessor.batch_augments[0].update(random_size_range=(64, 192), interval=1)
+    cfg.custom_hooks.append(dict(type=f'{__name__}.NotesSizes'))
+    run = Run(cfg, tmp_path)
+    (sizes,) = (hook.sizes for hook in run.runner.hooks if isinstance(hook, NotesSizes))
+    assert [*map(len, sizes)] == [1] * 6 and len(set.union(*sizes)) > 2
+
+
 def test_the_frame_cache_serves_the_pieces(digits, tmp_path):
     cfg = with_hook(four_ranks.tsn(digits), mode='exact', base_batch_size=8)
     cfg.train_dataloader.dataset.indices = 14  # The recipe's four devices pad this to 16.

@@ -8,6 +8,8 @@ from mmcv.transforms import Resize
 from mmengine.registry import TRANSFORMS
 from mmengine.runner import Runner
 
+from mmadapt._batch.probe.timing import Timer
+from mmadapt._core.pace import Cost
 from mmadapt._loading.check import SAMPLES
 from mmadapt._loading.fast import colour, known, pipeline
 from mmadapt._loading.transfer import SharedMemoryCollate
@@ -235,3 +237,26 @@ def test_an_option_that_changes_during_the_run_is_obeyed(records):
         steps[2].resize.interpolation, steps[3].crop_size = 'bicubic', (9, 11)
         del steps[4]
     assert read_all(fast) == read_all(stock)
+
+
+@pytest.mark.parametrize('iters', [0, 9])
+def test_a_mode_adds_the_hook_when_the_loader_cannot_keep_up(tmp_path, scenes, monkeypatch, iters):
+    """The device's speed is simulated."""
+
+    def train(folder, step_seconds, **settings):
+        monkeypatch.setattr(Timer, 'training', lambda *_: Cost(step_seconds, 0))
+        hooks = [dict(type='mmadapt.AutoBatchSizeHook', mode='exact', base_batch_size=6)]
+        options = dict(iters=iters, loader=dict(num_workers=2), **settings)
+        return Run(tmp_path / folder, 'mmseg', scenes, hooks, **options)
+
+    fed, starved = train('fed', 1.0), train('starved', 1e-6)
+    assert_same_weights(fed, starved)
+    assert 'F' not in fed.notes and starved.notes.endswith('F' * 24)
+    assert 'FastPipelineHook is added' in starved.log
+    for name, expected in (('fed', False), ('starved', True)):
+        written = (tmp_path / name / 'adapted_config.py').read_text()
+        assert ("type='mmadapt.FastPipelineHook'" in written) == expected
+    if iters:  # On a slower device, the resumed run has no need of the hook.
+        path = str(tmp_path / 'starved/iter_4.pth')
+        resumed = train('resumed', 1.0, resume=True, load_from=path)
+        assert resumed.runner.iter == iters and 'applied: custom_hooks' not in resumed.log

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine.dist import broadcast, get_rank
+from mmengine.model import BaseDataPreprocessor
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
 from mmadapt._core.errors import AdaptError
@@ -58,6 +60,32 @@ def test_what_cannot_be_reproduced_stops_the_run(tmp_path, part, reason):
     cfg = odd_ranks.exact(odd_ranks.config([part]))
     with pytest.raises(AdaptError, match=reason):
         Run(cfg, tmp_path / 'exact')
+
+
+IS_CENTRED = {}
+
+
+class SharesItsMean(BaseDataPreprocessor):
+    def forward(self, data, training=False):
+        broadcast(mean := data['inputs'].mean(0))
+        return dict(data, inputs=data['inputs'] - mean)
+
+
+class CentresItsInputs(odd_parts.Chain):
+    def __init__(self, parts):
+        super().__init__(parts)
+        self.data_preprocessor = SharesItsMean()
+
+    def forward(self, inputs, labels, mode):
+        IS_CENTRED[get_rank()] = bool(inputs.sum(0).abs().max() < 1e-4)
+        return super().forward(inputs, labels, mode)
+
+
+def test_a_collective_in_the_preprocessor_is_met_like_any_other(tmp_path):
+    cfg = odd_ranks.exact(odd_ranks.config([]))
+    cfg.model.type = f'{__name__}.CentresItsInputs'
+    assert Run(cfg, tmp_path).record['plan']['lockstep']
+    assert IS_CENTRED == {0: True, 1: False, 2: False, 3: False}
 
 
 class ResetsItsLevel(odd_parts.InDict):

@@ -17,7 +17,7 @@ from mmengine.runner import Runner
 import mmadapt.compat  # noqa: F401
 from mmadapt._engine.loader import stop_train_workers
 from mmadapt._video import hook
-from mmadapt._video.estimate import no_forecast
+from mmadapt._video.estimate import Timings
 from mmadapt._video.storage.layout import footprint
 
 OPEN = dict(type='DecordInit')
@@ -164,7 +164,7 @@ def loader(dataset, workers=0, **options):
 def leave_out_slow_logging(patch):
     """Describing the machine and timing the formats take longer than these runs do."""
     patch(mmengine.runner.runner, 'collect_env', dict)
-    patch(hook, 'compare_formats', lambda *args, **options: no_forecast('it was left out'))
+    patch(hook, 'time_formats', lambda *args: Timings([], ['it was left out']))
 
 
 def build(work_dir, dataset, hooks, *, epochs=4, seed=1, val=None, loading=None, **options):

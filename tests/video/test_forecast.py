@@ -81,7 +81,7 @@ def test_the_log_has_it_and_the_run_is_unchanged(workers, clips, tmp_path, monke
         return train(tmp_path, video_dataset(clips), hooks, loading=dict(workers=workers), epochs=1)
 
     without = run()
-    monkeypatch.setattr(hook, 'compare_formats', estimate.compare_formats)
+    monkeypatch.setattr(hook, 'time_formats', estimate.time_formats)
     runner = run()
     assert re.search(
         r"format='proxy': [\d.]+x (less|more) CPU than stock, \d+% hits", log_of(runner)

@@ -209,6 +209,18 @@ def replace_loader(runner: Runner, loader: DataLoader, spec: Mapping[str, Any]) 
     runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
 
 
+def change_val_loader(runner: Runner, options: Mapping[str, Any]) -> None:
+    """Give the validation loader, which has not started, other arguments."""
+    if options:
+        loader, spec = runner.val_dataloader, runner._val_dataloader
+        if isinstance(spec, Mapping) and isinstance(spec.get('sampler'), Mapping):
+            runner._val_dataloader = spec = {**spec, **options}
+            # mmengine seeds each worker by how many there are.
+            seeding = rebuild_loader(runner, spec, loader).worker_init_fn
+            options = {**options, 'worker_init_fn': seeding}
+        vars(loader).update(options)
+
+
 def _raise_open_file_limit() -> None:
     """Workers pass each tensor as an open file, so an uncollated batch needs one per sample."""
     with suppress(ImportError, ValueError, OSError):

@@ -110,6 +110,8 @@ class CheckedStep:
         except NoRoomForLockstepError as error:
             self._leave_lockstep(error.is_undone)
         else:
+            while self._watch.resizers:
+                self._step.states.give_to_all(self._watch.resizers.pop(), '_input_size')
             if self._compares and get_world_size() == 1:  # Ranks would have to agree on it.
                 self._note_terms(log)
             return log

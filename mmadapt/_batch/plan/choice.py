@@ -9,20 +9,23 @@ from typing import Any
 from mmengine.dist import get_world_size
 
 from mmadapt._batch.decision import Choice, Decision
+from mmadapt._batch.feeding import Feeder, Step
 from mmadapt._batch.options import Options
 from mmadapt._batch.plan import differences, explanation
 from mmadapt._batch.plan.fastest import PlanSearch, PlanTrial, Remedies, faster
 from mmadapt._batch.plan.hook import PER_DEVICE
-from mmadapt._batch.plan.target import new_batch, resumed_batch
+from mmadapt._batch.plan.target import inherited_workers, new_batch, resumed_batch
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.traits import Traits
 from mmadapt._batch.probe.trials import Trials, trials_for
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.global_batch import Target
+from mmadapt._core.pace import Cost
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.scaling import lr_factor
 from mmadapt._core.search import first_size
+from mmadapt._engine.loader import workers_options
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.meters import Meter
 from mmadapt._step.remedies import exact_remedies, parse_remedy, without_recomputing
@@ -37,7 +40,8 @@ def choose_plan(
     """Plan the run. A resumed one keeps the batch of its ``earlier`` decision."""
     world = get_world_size()
     batch, target = resumed_batch(earlier) if earlier else new_batch(run, options)
-    run.logger.info(explanation.describe_recipe(batch, target, resumed=earlier is not None))
+    origin = explanation.describe_recipe(batch, target, resumed=earlier is not None)
+    run.logger.info(origin)
     if target.global_batch_size % world:
         raise AdaptError(explanation.cannot_share(target, world, resumed=earlier is not None))
     share = target.global_batch_size // world
@@ -56,13 +60,17 @@ def choose_plan(
                 f"{_NEEDS_TWO}, which is what each of the recipe's devices has. Raise batch_size, "
                 "or use mode='auto', which takes larger pieces."
             )
-        loader_options = trials.hold_batches_of(share)
+        loader_options = trials.hold_batches_of(share, target.batch_size)
         run.logger.info(explanation.HEADER)
         planner = _Planner(run, trials, traits, target, allowed, sizes)
         best = planner.exact() if options.mode == 'exact' else planner.fastest(earlier)
         if best is None:
             raise AdaptError(explanation.nothing_fits(planner.tried, trials, options, traits))
+        step = planner.step_of(best)
         validation = trials.validate()
+        feeder = Feeder(run, trials, step)
+        feeding = feeder.as_configured(validates=bool(validation and validation['fits']))
+        feeding = feeder.choose(feeding, options, inherited_workers(run), earlier)
 
     scale = target.global_batch_size / batch.global_batch_size
     decision = Decision(
@@ -81,9 +89,20 @@ def choose_plan(
         plan=_hook_options(best, traits, target, share),
         plans=[{**vars(t), 'remedies': [*map(str, t.remedies)]} for t in planner.tried],
         differences=planner.differences(best),
+        loading=feeding.to_plain(),
     )
-    speed = share / (best.iteration_seconds or float('inf'))
-    return Choice(decision, speed, trials.batches_vary, loader_options)
+    if feeding.train:
+        loader_options = {**workers_options(run.loader(), feeding.train.workers), **loader_options}
+    for_val = workers_options(run.loader('val'), feeding.val.workers) if feeding.val else {}
+    return Choice(
+        decision,
+        1 / step.heaviest.seconds,
+        trials.batches_vary,
+        loader_options,
+        feeding=feeding,
+        val_loader_options=for_val,
+        origin=origin,
+    )
 
 
 def _needs_two(share: int) -> str:
@@ -203,6 +222,14 @@ class _Planner:
         size, remedies = plan['piece_size'], plan['remedies']
         trial = search.measure(size, tuple(map(parse_remedy, remedies)))
         return trial if trial.fits and not remedies else search.fit(size)
+
+    def step_of(self, best: PlanTrial) -> Step:
+        size, pieces = best.piece_size, self._share // best.piece_size
+        seconds = (best.iteration_seconds or 0) / self._share
+        cost = Cost(seconds, seconds * self._trials.measurements[size][0].busy_cores)
+        plan = StepPlan(piece_size=size, remedies=best.remedies)
+        first_pass = self._traits.shared_normalizers and pieces > 1
+        return Step(plan, size, pieces, cost, first_pass, best.lockstep)
 
     def differences(self, best: PlanTrial) -> list[str]:
         if best.lockstep:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from mmadapt._core.recipe_batch import CONFIGURED, RecipeBatch
 from mmadapt._core.sizes import format_bytes
 from mmadapt._engine.view import RunnerView
 
-HEADER = f'{"pieces":>10} {"memory":>13} {"samples/s":>10}'
+HEADER = f'{"micro-batches":>14} {"memory":>13} {"samples/s":>10}'
 
 
 def describe_origin(batch: RecipeBatch) -> str:
@@ -48,11 +47,7 @@ def describe_trial(plan: Mapping[str, Any], share: int, needs_two: bool = False)
     pieces = f'{share // plan["piece_size"]} x {plan["piece_size"]}'
     speed = plan['iteration_seconds'] and share / plan['iteration_seconds']
     row = report.describe_trial(plan['peak_bytes'], speed, plan['fits'], needs_two)
-    return f'{pieces:>10} {row}{_manner(plan)}'
-
-
-def describe_plans(decision: Decision) -> list[str]:
-    return [HEADER, *(describe_trial(plan, decision.batch_size) for plan in decision.plans)]
+    return f'{pieces:>14} {row}{_manner(plan)}'
 
 
 def _manner(plan: Mapping[str, Any]) -> str:
@@ -67,46 +62,40 @@ def describe_plan(choice: Choice) -> str:
     decision, plan = choice.decision, choice.decision.plan
     assert plan is not None
     size, pieces = plan['piece_size'], decision.batch_size // plan['piece_size']
-    how = f'{pieces} pieces of {size}' if pieces > 1 else f'one piece of {size}'
+    how = f'{pieces} micro-batches of {size}' if pieces > 1 else f'one batch of {size}'
     ranks = f' on each of {decision.world_size} ranks' if decision.world_size > 1 else ''
     total = plan['global_batch_size']
-    return f'Each iteration takes {total} samples: {how}{ranks}{_manner(plan)}.'
+    accumulated = ' Their gradients are accumulated.' if pieces > 1 else ''
+    return f'Each iteration takes {total} samples: {how}{ranks}{_manner(plan)}.{accumulated}'
 
 
-def training_seconds(run: RunnerView, choice: Choice) -> float:
-    """The time that the remaining steps will take, without waiting for data or validating."""
-    left = run.runner.max_iters - run.runner.iter
-    return left * choice.decision.batch_size / choice.samples_per_second
-
-
-def format_duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
-
-
-def log_choice(run: RunnerView, choice: Choice) -> None:
-    decision, logger = choice.decision, run.logger
-    assert decision.plan is not None
-    logger.info(describe_plan(choice))
-    if run.is_scripted:
-        options = ', '.join(f'{name}={value!r}' for name, value in decision.plan.items())
-        logger.info(f'To repeat this run with no probe, use StepPlanHook({options}).')
-    elif decision.mode != 'finetune':
-        report.log_changes(run, decision)
-    logger.info(f'The steps will take about {format_duration(training_seconds(run, choice))}.')
-    if decision.limited_by != 'recipe' and decision.mode != 'finetune':
-        lengths = 'stay' if decision.limited_by == 'updates' else 'follow'
-        logger.warning(
-            f"This is not the recipe's global batch (k = {decision.scale:.4g}): the LR is "
-            f'multiplied by {decision.lr_factor:.4g}, and lengths in iterations {lengths}. '
-            "mode='exact' never leaves the recipe."
+def describe_choice(run: RunnerView, choice: Choice) -> list[list[str]]:
+    """Sections of text, from the recipe's batch to the plan."""
+    decision, plan = choice.decision, choice.decision.plan
+    assert plan is not None
+    lines = [describe_plan(choice)]
+    if plan['piece_size'] > (size := plan['recipe_batch_size']):
+        lines.append(
+            f"The recipe's devices take {size} samples each. Here a larger micro-batch is padded "
+            'as one batch, and BatchNorm sees all of it.'
         )
-    if decision.plan['piece_size'] > (size := decision.plan['recipe_batch_size']):
-        logger.info(
-            f"The recipe's devices take {size} samples each. Here a larger piece is padded as "
-            'one batch, and BatchNorm sees all of it.'
+    if run.is_scripted:
+        options = ', '.join(f'{name}={value!r}' for name, value in plan.items())
+        lines.append(f'To repeat this run with no probe, use StepPlanHook({options}).')
+    rows = [describe_trial(each, decision.batch_size) for each in decision.plans]
+    return [[choice.origin], [HEADER, *rows], lines]
+
+
+def warn_of_differences(run: RunnerView, decision: Decision) -> None:
+    if decision.limited_by != 'recipe' and decision.mode != 'finetune':
+        lengths = 'are not changed' if decision.limited_by == 'updates' else 'are divided by that'
+        run.logger.warning(
+            f"The global batch is {decision.scale:.4g} times the recipe's. Settings that count "
+            f'iterations, such as the warmup, {lengths}, and the LR is multiplied by '
+            f"{decision.lr_factor:.4g}. To keep the recipe's batch, use mode='exact'."
         )
     if decision.differences:
-        logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
+        run.logger.warning(f"Unlike on the recipe's devices, {'; '.join(decision.differences)}.")
 
 
 def cannot_share(target: Target, world_size: int, *, resumed: bool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from mmadapt._engine import scripted
 from mmadapt._engine.config import buildable_recipe, class_names
 from mmadapt._engine.loader import CollateWrapper, is_stream
 from mmadapt._engine.view import RunnerView
+from mmadapt._loading.parts import load_in_parts
 from mmadapt._resume.hook import Resumable, check_plan, resumed_record
 from mmadapt._resume.record import Record
 from mmadapt._step.interception import Layer, Wrapper, wrap_next_call
@@ -144,8 +146,8 @@ class StepPlanHook(Resumable):
             spec = buildable_recipe(runner.cfg, resized.changes)['train_dataloader']
             loader, collate = self._build_loader(run, spec, pieces)
             rebuild.adapt_runner(runner, resized, loader)
-        if collate is not None:
-            runner.register_hook(_NewLoaderHook(run.loader(), collate))
+        if collate is not None or run.loader().num_workers:
+            runner.register_hook(_NewLoaderHook(run.loader(), collate, self._recipe_batch_size))
         self._states = DeviceStates(run.bare_model, self._per_device_state)
         devices = size / self._recipe_batch_size
         how = Pieces(
@@ -181,13 +183,14 @@ class StepPlanHook(Resumable):
                 f'The data set has no whole batch of {self._global_batch_size} samples, and '
                 "drop_last drops the rest. Turn that off, or use mode='auto'."
             )
-        if pieces == 1:
-            return loader, None
-        # The recipe's own devices never get a lone sample that ours do not. A script's sampler
-        # does not pad the last batch for them.
-        avoids_lone_samples = self._piece_size < self._recipe_batch_size or 'sampler' not in spec
-        fewest = min(2, self._piece_size) if avoids_lone_samples else 1
-        loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
+        collate = None
+        if pieces > 1:
+            # The recipe's own devices never get a lone sample that ours do not. A script's sampler
+            # does not pad the last batch for them.
+            avoids_lone = self._piece_size < self._recipe_batch_size or 'sampler' not in spec
+            fewest = min(2, self._piece_size) if avoids_lone else 1
+            loader.collate_fn = collate = PieceCollate(loader.collate_fn, pieces, fewest)
+        load_in_parts(loader, self._recipe_batch_size)
         return loader, collate
 
     def before_train_epoch(self, runner: Runner) -> None:
@@ -257,20 +260,26 @@ class _NewLoaderHook(Hook):
 
     priority = 'LOWEST'
 
-    def __init__(self, loader: DataLoader, collate: PieceCollate) -> None:
-        self._size, self._collate = _batch_size(loader), collate
+    def __init__(self, loader: DataLoader, collate: PieceCollate | None, device_size: int) -> None:
+        self._size, self._collate, self._device_size = _batch_size(loader), collate, device_size
+        self._loader = weakref.ref(loader)
 
     def before_train_epoch(self, runner: Runner) -> None:
         loader = runner.train_dataloader
-        if isinstance(loader.collate_fn, CollateWrapper):
+        collate = loader.collate_fn
+        while isinstance(collate, CollateWrapper) and not isinstance(collate, PieceCollate):
+            collate = collate.collate
+        if loader is self._loader() or isinstance(collate, PieceCollate):
             return
-        if _batch_size(loader) != self._size:
+        if self._collate and _batch_size(loader) != self._size:
             raise AdaptError(
                 f'A hook has replaced the training loader with one of {_batch_size(loader)} '
                 f'samples a batch, and the plan needs {self._size}. Have it build the loader from '
                 'runner.cfg.train_dataloader.'
             )
-        loader.collate_fn = self._collate.around(loader.collate_fn)
+        if self._collate:
+            loader.collate_fn = self._collate.around(collate)
+        load_in_parts(loader, self._device_size)
 
 
 def _batch_size(loader: DataLoader) -> int | None:

@@ -39,6 +39,8 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
         recipe.set(('auto_scale_lr', 'enable'), False)
     for name, value in choice.loader_options.items():
         recipe.set(('train_dataloader', name), value)
+    for name, value in choice.val_loader_options.items():
+        recipe.set(('val_dataloader', name), value)
     if is_fitted:
         fit_to_run(runner, recipe)
 
@@ -52,5 +54,7 @@ def planned_recipe(runner: Runner, choice: Choice, options: Options) -> Rescaled
         recipe.set((*own[0], 'remedy'), 'exact', default='auto')
     if not any(is_fault_tolerance(spec) for _, spec in hook_specs(config)):
         added.append(dict(type='mmadapt.FaultToleranceHook'))
+    if choice.feeding.adds_fast_pipeline:
+        added.append(dict(type='mmadapt.FastPipelineHook'))
     config['custom_hooks'] = [*(config.get('custom_hooks') or ()), *added]
     return recipe

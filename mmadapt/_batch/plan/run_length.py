@@ -38,7 +38,7 @@ def fit_to_run(runner: Runner, recipe: Rescaled) -> None:
         recipe.warnings.append(gaps)
 
 
-def log_fitted(run: RunnerView, decision: Decision, recipe: Rescaled, lr_scaling: str) -> None:
+def describe_fitted(decision: Decision, recipe: Rescaled, lr_scaling: str) -> list[str]:
     """The table of what ``finetune`` has changed, and why."""
     assert decision.plan is not None
     total = decision.plan['global_batch_size']
@@ -46,7 +46,7 @@ def log_fitted(run: RunnerView, decision: Decision, recipe: Rescaled, lr_scaling
         configured='you have set it',
         updates='it suits the size of the data set',
         ranks='the ranks can share it',
-        pieces='equal pieces add up to it',
+        pieces='equal micro-batches add up to it',
     )
     why = reasons.get(decision.limited_by, 'the LR belongs to it')
     rows: list[tuple[str, ...]] = [
@@ -67,7 +67,7 @@ def log_fitted(run: RunnerView, decision: Decision, recipe: Rescaled, lr_scaling
     rows.insert(0, ('setting', 'before', 'after', 'reason'))
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ('  '.join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    run.logger.info('\n  '.join(["mode='finetune' fits the recipe to this run:", *lines]))
+    return ["mode='finetune' fits the recipe to this run:", *(f'  {line}' for line in lines)]
 
 
 def _show(value: Any, unit: str = '') -> str:

@@ -45,6 +45,14 @@ def recipe_batch_of(run: RunnerView, base_batch_size: int | str | None) -> Recip
     return find_recipe_batch(origin, get_world_size(), base_batch_size)
 
 
+def inherited_workers(run: RunnerView) -> set[str]:
+    """The loops, ``'train'`` and ``'val'``, whose loaders have a published recipe's workers."""
+    if run.is_scripted:
+        return set()
+    names = agreed_origin(run.runner, required=False).workers
+    return {name.partition('_')[0] for name in names}
+
+
 def new_batch(run: RunnerView, options: Options) -> tuple[RecipeBatch, Target]:
     world = get_world_size()
     base = CONFIGURED if options.keeps_configured else options.base_batch_size

@@ -100,7 +100,7 @@ class HeaviestBatches:
     def __init__(
         self, loader: DataLoader, run: RunnerView, run_samples: int, sample_file: SampleFile
     ) -> None:
-        self._loader, self._run_samples, self._samples = loader, run_samples, sample_file
+        self.loader, self._run_samples, self._samples = loader, run_samples, sample_file
         self._source_shares = getattr(index_sampler(loader), 'num_per_source', [1])
         self._loaded: list[Sample] = []
         # One pool per source, for each pipeline and each orientation that is batched apart.
@@ -122,11 +122,11 @@ class HeaviestBatches:
 
         def work(reading: Reading) -> tuple[list[list[_Pool]], np.ndarray | None, list[Sample]]:
             if switch:
-                switch(self._loader.dataset)
-            reader = SampleReader(self._loader.dataset, self._samples, reading)
-            return (*_load_variants(self._loader, reader, table), reader.loaded)
+                switch(self.loader.dataset)
+            reader = SampleReader(self.loader.dataset, self._samples, reading)
+            return (*_load_variants(self.loader, reader, table), reader.loaded)
 
-        variants, found, loaded = isolated(work, self._loader, run.logger)
+        variants, found, loaded = isolated(work, self.loader, run.logger)
         self._loaded += loaded
         for pools in variants:
             if not any(_covers(known, pools) for known in self._variants):
@@ -162,7 +162,7 @@ class HeaviestBatches:
         return by_instances[min(by_instances)][0]
 
     def collate(self, batch: Sequence[Sample]) -> Any:
-        return self._samples.collate(batch, self._loader)
+        return self._samples.collate(batch, self.loader)
 
 
 def _load_variants(

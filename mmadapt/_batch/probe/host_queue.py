@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmadapt._core.bounds import Cap, lowest
+from mmadapt._loading.limits import spare_open_files
+from mmadapt._loading.parts import parts_in_hand
 from mmadapt._memory import host
 
 # Other processes use the host too, and its memory fails without a catchable error.
 _HOST_SHARE = 0.8
+# The main process holds these for each worker's pipes, and for each part that it has received.
+_FILES_PER_WORKER, _FILES_PER_PART = 4, 2
+MOST_WORKERS = 32  # Beyond this, the main process cannot take the batches in any faster.
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,9 @@ class Queue:
     """The batches of one loader, at one size.
 
     Attributes:
-        tensor_bytes: What one batch has in tensors, which travel through shared memory.
+        tensor_bytes: What one part has in tensors, which travel through shared memory.
         total_bytes: What it has in all.
+        parts: Those of one batch. A worker makes one at a time.
     """
 
     workers: int
@@ -29,33 +35,73 @@ class Queue:
     pinned: bool
     tensor_bytes: float
     total_bytes: float
+    parts: int = 1
 
     @property
-    def batches(self) -> int:
-        """Those that wait in shared memory: prefetched, in use, and just used."""
-        return self.workers * self.prefetch_factor + 2 if self.workers else 0
+    def length(self) -> int:
+        """The parts that wait in shared memory: prefetched, in use, and just used."""
+        each = self.prefetch_factor
+        if self.parts > 1:
+            each = parts_in_hand(each, self.workers, self.parts)
+        return self.workers * each + 2 * self.parts if self.workers else 0
 
     @property
     def host_bytes(self) -> float:
         """What the loader holds, beside the step's own batch."""
-        return (self.batches * (2 if self.pinned else 1) + self.workers) * self.total_bytes
+        return (self.length * (2 if self.pinned else 1) + self.workers) * self.total_bytes
 
-    def shortened(self, room: float) -> tuple[dict[str, Any], float]:
-        """The options that keep a share ``room`` of the batches, and the share that they keep."""
-        if room >= 1 or not self.batches:
-            return {}, 1.0
-        workers = min(self.workers, math.floor(room * self.batches) - 2)
+    def shortened(self, room: float) -> dict[str, Any]:
+        """The loader's options that keep a share ``room`` of the queue."""
+        if room >= 1 or not self.length:
+            return {}
+        workers = min(self.workers, math.floor(room * self.length) - 2 * self.parts)
         if workers < 1:
-            return dict(num_workers=0, persistent_workers=False, prefetch_factor=None), 0.0
-        return dict(num_workers=workers, prefetch_factor=1), (workers + 2) / self.batches
+            return dict(num_workers=0, persistent_workers=False, prefetch_factor=None)
+        return dict(num_workers=workers, prefetch_factor=1)
+
+    def under(self, options: dict[str, Any]) -> Queue:
+        factor = options.get('prefetch_factor', self.prefetch_factor) or 0
+        workers = options.get('num_workers', self.workers)
+        return replace(self, workers=workers, prefetch_factor=factor)
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a rank has left for its loaders."""
+
+    host_memory: float
+    shared_memory: float
+    open_files: float
+
+    @classmethod
+    def of_rank(cls, step_bytes: float) -> Room:
+        """``step_bytes`` is the host memory that the steps will take beside them."""
+        share = _HOST_SHARE / host.ranks_on_host()
+        memory = share * host.free_bytes() - step_bytes
+        return cls(memory, share * host.free_shared_bytes(), _HOST_SHARE * spare_open_files())
+
+    def without(self, queue: Queue, worker_bytes: float) -> Room:
+        return Room(
+            self.host_memory - queue.host_bytes - queue.workers * worker_bytes,
+            self.shared_memory - queue.length * queue.tensor_bytes,
+            self.open_files - queue.workers * _FILES_PER_WORKER - queue.length * _FILES_PER_PART,
+        )
+
+    def most_workers(self, queue: Queue, worker_bytes: float) -> dict[str, int]:
+        """For each of the three, how many workers of such a queue fit."""
+        counts = range(1, MOST_WORKERS + 1)
+        left = {n: vars(self.without(replace(queue, workers=n), worker_bytes)) for n in counts}
+        return {
+            name: max((n for n in counts if left[n][name] >= 0), default=0) for name in vars(self)
+        }
 
 
 def host_caps(queues: Sequence[Queue], size: int) -> list[Cap]:
     """Bounds on the batch size with queues as long as these, which hold batches of ``size``."""
     if sys.platform != 'linux':
         return []
-    shared = sum(queue.batches * queue.tensor_bytes for queue in queues) / size
-    total = sum(queue.host_bytes + 2 * queue.total_bytes for queue in queues) / size
+    shared = sum(queue.length * queue.tensor_bytes for queue in queues) / size
+    total = sum(queue.host_bytes + 2 * queue.parts * queue.total_bytes for queue in queues) / size
     share = _HOST_SHARE / host.ranks_on_host()
     caps = [Cap('host_memory', int(share * host.free_bytes() / total))] if total else []
     if shared:
@@ -68,7 +114,7 @@ def largest_host_caps(queues_at: Callable[[int], Sequence[Queue]], start: int) -
     caps = host_caps(queues_at(start), start)
     rising = True
     while caps and (size := lowest(caps).size) > 0:
-        if queues_at(size)[0].batches == queues_at(start)[0].batches:
+        if queues_at(size)[0].length == queues_at(start)[0].length:
             break
         own = host_caps(queues_at(size), size)
         rising = rising and lowest(own).size > size

@@ -65,6 +65,11 @@ class SampleReader:
     def load(self, indices: Sequence[Any]) -> list[Sample]:
         return self._store(indices, map(self._get, indices))
 
+    def read(self, index: Any) -> Any:
+        """A sample that is not stored."""
+        self._reading(index)
+        return self._get(index)
+
     def first(self, count: int) -> list[Sample]:
         """The first samples of a stream."""
         self._reading(0)

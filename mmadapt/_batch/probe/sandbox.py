@@ -56,15 +56,24 @@ class Measurement:
         self.peak_bytes: int | None = None
         self.forward_bytes: int | None = None
         self.reached_bytes = self.backup_bytes = 0
-        self.step_seconds = 0.0
+        self.step_seconds = self.step_cpu_seconds = 0.0
         self.error = ''
         self.needs_two_samples = self.too_large = False
         self.forward_seconds = self.backward_seconds = self.update_seconds = 0.0
+
+    @property
+    def busy_cores(self) -> float:
+        """How many of the host's cores the last step kept busy."""
+        return self.step_cpu_seconds / (self.step_seconds or 1)
 
     def iteration_seconds(self, pieces: int, first_pass: bool) -> float:
         """What an iteration of such pieces takes, with or without a first pass over them."""
         piece = self.forward_seconds * (1 + first_pass) + self.backward_seconds
         return pieces * piece + self.update_seconds
+
+    def take_means(self, steps: Sequence[tuple[float, float, float]]) -> None:
+        means = map(statistics.mean, zip(*steps))
+        self.forward_seconds, self.backward_seconds, self.update_seconds = means
 
 
 class Sandbox:
@@ -142,14 +151,22 @@ class Sandbox:
                     timed = [self._timed_step(batch, plan, measurement) for _ in range(1 + repeats)]
                 forward, backward, _ = min(timed[1:], key=lambda times: times[0] + times[1])
                 parts.append((forward, backward, timed[-1][2]))
-            means = map(statistics.mean, zip(*parts))
-            (
-                measurement.forward_seconds,
-                measurement.backward_seconds,
-                measurement.update_seconds,
-            ) = means
+            measurement.take_means(parts)
 
         return self._measure_training(steps, limit_bytes)
+
+    def time_training(
+        self, batches: Sequence[BatchMaker], limit_bytes: int, plan: StepPlan
+    ) -> Measurement:
+        """Time the parts of one step with each batch but the first, at the run's own scales."""
+
+        def steps(measurement: Measurement) -> None:
+            self._prepare_optimizers(batches[0], plan, measurement)
+            with optim.accumulating(self._optim_wrapper, 1):
+                timed = [self._timed_step(batch, plan, measurement) for batch in batches]
+            measurement.take_means(timed[1:])
+
+        return self._measure_training(steps, limit_bytes, is_largest=False)
 
     def experiment(self, work: Callable[[Any, Any], None], limit_bytes: int) -> None:
         """Call ``work`` with the model and a spare optimizer. It ends early if memory runs out."""
@@ -159,8 +176,10 @@ class Sandbox:
 
         self._measure(steps, limit_bytes, training=True)
 
-    def _measure_training(self, steps: Callable[[Measurement], None], limit: int) -> Measurement:
-        measurement = self._measure(steps, limit, training=True)
+    def _measure_training(
+        self, steps: Callable[[Measurement], None], limit: int, is_largest: bool = True
+    ) -> Measurement:
+        measurement = self._measure(steps, limit, training=True, is_largest=is_largest)
         if measurement.peak_bytes is None:
             # The optimizer may have stopped halfway through creating its state.
             self._optim_wrapper = None
@@ -202,8 +221,10 @@ class Sandbox:
 
         def steps(measurement: Measurement) -> None:
             with torch.no_grad(), autocast(enabled=self._runner.val_loop.fp16):
-                for batch in batches:
-                    type(self._model).val_step(self._model, batch())
+                for make_batch in batches:
+                    step = partial(type(self._model).val_step, self._model, make_batch())
+                    self._time(step, measurement)
+                    del step  # The next batch must not meet this one in memory.
 
         return self._measure(steps, limit_bytes, training=False)
 
@@ -218,21 +239,35 @@ class Sandbox:
 
     def _train_step(self, make_batch: BatchMaker, plan: StepPlan, measurement: Measurement) -> None:
         batch = make_batch()
-        start = time.perf_counter()
-        with plan.remedies_applied(self._model):
-            self.step(batch, self._optim_wrapper)
+
+        def step() -> None:
+            with plan.remedies_applied(self._model):
+                self.step(batch, self._optim_wrapper)
+
+        self._time(step, measurement)
+
+    def _time(self, step: Callable[[], Any], measurement: Measurement) -> None:
+        start, cpu_start = time.perf_counter(), time.process_time()
+        step()
         self._meter.synchronize()
         measurement.step_seconds = time.perf_counter() - start
+        measurement.step_cpu_seconds = time.process_time() - cpu_start
 
     def _measure(
-        self, steps: Callable[[Measurement], None], limit: int, *, training: bool
+        self,
+        steps: Callable[[Measurement], None],
+        limit: int,
+        *,
+        training: bool,
+        is_largest: bool = True,
     ) -> Measurement:
         runner, measurement = self._runner, Measurement()
         # Heads and batch augments read these, and RuntimeInfoHook may not have run yet.
         progress = ('epoch', 'iter', 'max_epochs', 'max_iters')
         runner.message_hub.update_info_dict({name: getattr(runner, name) for name in progress})
         self._model.train(training)
-        pin_batch_augments(self._model)
+        if is_largest:
+            pin_batch_augments(self._model)
         self.resident_bytes()
         try:
             with enforce_memory_limit(self._device, limit):

@@ -10,6 +10,10 @@ from mmadapt._core.global_batch import FEWEST_UPDATES
 from mmadapt._engine.view import RunnerView
 
 _WORTHWHILE_SPEED_UP = 1.05
+DEFAULT_MODE = (
+    "No mode is set, so mode='full' fills the device with a larger batch and rescales the LR. To "
+    "reproduce a recipe, set mode='auto'; to train it on your own data, mode='finetune'."
+)
 
 
 def warn_of_another_base(run: RunnerView, options: Options) -> None:

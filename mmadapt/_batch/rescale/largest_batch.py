@@ -9,12 +9,15 @@ from mmengine.dist import get_world_size
 
 from mmadapt._batch import report
 from mmadapt._batch.decision import Choice, Decision
+from mmadapt._batch.feeding import Feeder, Step
 from mmadapt._batch.options import Options
 from mmadapt._batch.plan.target import recipe_batch_of
 from mmadapt._batch.probe import constraints
 from mmadapt._batch.probe.trials import Trials, trials_for
 from mmadapt._core import bounds
 from mmadapt._core.errors import AdaptError
+from mmadapt._core.pace import Cost
+from mmadapt._core.plan import WHOLE
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.scaling import lr_factor, summed_lr_factor
 from mmadapt._core.search import Trial, first_size, largest_fitting, search
@@ -57,6 +60,10 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
             report.log_loss_reduction(run.logger, reduction, growth, factor)
         before = trials.speed_at(configured) if size > configured else None
         validation = trials.validate()
+        speed = trials.samples_per_second(best.batch_size)
+        cost = Cost(1, trials.measurements[best.batch_size][0].busy_cores).times(1 / speed)
+        feeder = Feeder(run, trials, Step(WHOLE, best.batch_size, 1, cost))
+        feeding = feeder.as_configured(validates=bool(validation and validation['fits']))
 
     if added != 1:
         report.log_added_accumulation(run, added, scale)
@@ -78,8 +85,7 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
         ceiling_bytes=trials.ceiling_bytes,
         validation=validation,
     )
-    speed = trials.samples_per_second(best.batch_size)
-    return Choice(decision, speed, trials.batches_vary, configured_samples_per_second=before)
+    return Choice(decision, speed, trials.batches_vary, {}, before, feeding)
 
 
 def _activation_bytes(trials: Trials, trial: Trial) -> int | None:

@@ -50,7 +50,7 @@ class SupervisedIterator:
         self._indices = Indices(batches, care.patience.watchdog, care.bad_samples.amend)
         self._loader = reindexed(loader, self._indices)
         if running is None:
-            running = torch_workers.new_iterator(self._loader)
+            running = _torch.new_iterator(self._loader)
         else:
             self._indices.pending.extend(in_flight)
             torch_workers.reroute_indices(running, self._indices)

@@ -141,4 +141,4 @@ def reindexed(loader: DataLoader, indices: Indices, **options: Any) -> DataLoade
 def start_again(loader: DataLoader) -> Any:
     """New workers, for which the run's own generator is not drawn from."""
     with torch.random.fork_rng(devices=[]):
-        return torch_workers.new_iterator(loader)
+        return _torch.new_iterator(loader)

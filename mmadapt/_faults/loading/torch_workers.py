@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from mmadapt import _torch
+
 
 def install_child_handler() -> None:
     """torch does this once, with its first workers, and would then replace a handler of ours."""
@@ -15,8 +17,8 @@ def install_child_handler() -> None:
 
 
 def makes_stock_iterators(loader: DataLoader) -> bool:
-    is_stock = type(loader)._get_iterator is DataLoader._get_iterator
-    return is_stock and getattr(loader, 'in_order', True)
+    known = (DataLoader._get_iterator, _torch.LoaderWithOwnIterator._get_iterator)
+    return type(loader)._get_iterator in known and getattr(loader, 'in_order', True)
 
 
 def workers_of(iterator: Any) -> list[Any]:
@@ -31,7 +33,7 @@ def begin_next_pass(iterator: Any, loader: DataLoader) -> None:
 def batches_in_flight(iterator: Any) -> range:
     """The numbers of the batches whose indices are drawn, and which it has yet to yield."""
     done = iterator._num_yielded
-    return range(done, getattr(iterator, '_send_idx', done))
+    return range(done, _torch.batches_drawn(iterator) or done)
 
 
 def reroute_indices(iterator: Any, indices: Any) -> None:
@@ -66,7 +68,3 @@ def kill_workers(iterator: Any) -> None:
     for queue in iterator._index_queues:
         queue.cancel_join_thread()
         queue.close()
-
-
-def new_iterator(loader: DataLoader) -> Any:
-    return DataLoader._get_iterator(loader)

@@ -31,11 +31,11 @@ class PieceCollate(CollateWrapper):
 
     def __init__(self, collate: Callable[[list], Any], ranks: int, fewest: int) -> None:
         super().__init__(collate)
-        self._ranks, self._fewest = ranks, fewest
+        self.ranks, self._fewest = ranks, fewest
         self._stacked = stacks_samples(SimpleNamespace(collate_fn=collate))
 
     def __call__(self, samples: list) -> Any:
-        pieces = self._deal(samples)
+        pieces = self.deal(samples)
         if self._stacked is not None:
             batch = self.collate([sample for piece in pieces for sample in piece])
             with suppress(CannotRecoverError):
@@ -46,21 +46,22 @@ class PieceCollate(CollateWrapper):
 
     def around(self, collate: Callable[[list], Any]) -> PieceCollate:
         """The same dealing, with another function of the user's."""
-        return PieceCollate(collate, self._ranks, self._fewest)
+        return PieceCollate(collate, self.ranks, self._fewest)
 
     def split(self, batch: Any) -> list[tuple[int, Any]]:
         """The number of samples and the batch of each virtual rank. Nothing is copied."""
         if isinstance(batch, CollatedPieces):
             return [(count, piece) for count, piece in batch]
         count = count_samples(batch, self._stacked)
-        sizes = [len(piece) for piece in self._deal(range(count))]
+        sizes = [len(piece) for piece in self.deal(range(count))]
         return [
             (size, take(batch, range(stop - size, stop), count, self._stacked))
             for size, stop in zip(sizes, accumulate(sizes))
         ]
 
-    def _deal(self, samples: Any) -> list[Any]:
-        pieces = max(min(self._ranks, len(samples) // self._fewest), 1)
+    def deal(self, samples: Any) -> list[Any]:
+        """The samples of each piece."""
+        pieces = max(min(self.ranks, len(samples) // self._fewest), 1)
         return [samples[first::pieces] for first in range(pieces)]
 
 

@@ -180,6 +180,15 @@ class DeviceStates:
         elif 0 in changes:
             changes[0]()
 
+    def give_to_all(self, module: nn.Module, name: str) -> None:
+        """Between iterations, give every rank the first one's value of an attribute."""
+        value = getattr(module, name)
+        self.begin_iteration()
+        for rank in self._replicas:
+            with self.as_rank(rank):
+                setattr(module, name, value)
+        self.end_iteration()
+
     @torch.no_grad()
     def average(self, kind: type = nn.Module) -> None:
         """Give all ranks the mean of their buffers, in modules of one kind."""

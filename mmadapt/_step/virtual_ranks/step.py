@@ -74,7 +74,7 @@ class VirtualRanksStep:
     """
 
     def __init__(self, runner: Runner, pieces: Pieces, states: DeviceStates) -> None:
-        self.pieces, self._states = pieces, states
+        self.pieces, self.states = pieces, states
         self._model, self._ddp = RunnerView(runner).bare_model, DdpOptions.of(runner)
         self.lockstep = Lockstep(runner, states)
         # While pieces run in lockstep: the batch, and the wrapper's way to update.
@@ -98,16 +98,16 @@ class VirtualRanksStep:
                 rescaled(scale) if scale != 1 else nullcontext(),
             ):
                 return self._run(step, data, optim_wrapper)
-        self._states.begin_iteration()
+        self.states.begin_iteration()
         try:
             if self._ddp.broadcasts_buffers and begins_update(optim_wrapper):
                 self._ddp.broadcast_to_real_ranks()
-                self._states.broadcast_buffers()
+                self.states.broadcast_buffers()
             if how.lockstep:
                 return self._run_together(step, data, optim_wrapper)
             return self._run_one_by_one(step, data, optim_wrapper)
         finally:
-            self._states.end_iteration()
+            self.states.end_iteration()
 
     def split(self, data: Any) -> list[tuple[int, Any]]:
         """The number of samples and the batch of each virtual rank."""
@@ -153,7 +153,7 @@ class VirtualRanksStep:
         try:
             with (
                 at_loss_scale_of(optim_wrapper, self.pieces.devices),
-                self._states.all_or_nothing(),
+                self.states.all_or_nothing(),
             ):
                 return self._run_pieces(step, pieces, optim_wrapper)
         except Exception:
@@ -176,7 +176,7 @@ class VirtualRanksStep:
             with ExitStack() as stack:
                 # DDP weighs the ranks alike, even where one of them has a sample less.
                 stack.enter_context(weighted(optim_wrapper, self.pieces.weight / len(sizes)))
-                stack.enter_context(self._states.as_rank(rank))
+                stack.enter_context(self.states.as_rank(rank))
                 if rank:
                     stack.enter_context(as_other_rank(optim_wrapper, self._ddp.static_graph))
                 if normalizers:
@@ -194,7 +194,7 @@ class VirtualRanksStep:
             for rank, (count, piece) in pieces:
                 with (
                     self._left_as_found(piece),
-                    self._states.as_rank(rank, keeps=False),
+                    self.states.as_rank(rank, keeps=False),
                     as_other_rank(optim_wrapper),
                     normalizers.collecting(count),
                 ):

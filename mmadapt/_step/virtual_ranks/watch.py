@@ -14,6 +14,7 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 
 from mmadapt import _torch
+from mmadapt._engine.config import class_names
 from mmadapt._engine.patch import Patch
 from mmadapt._step.virtual_ranks import normalizers
 
@@ -39,12 +40,14 @@ class RankWatch:
 
     Attributes:
         expected: The names to pass over.
+        resizers: The modules that have broadcast their next input size. The caller empties it.
     """
 
     def __init__(
         self, model: nn.Module, note: Callable[[str], Any], expected: Collection[str] = ()
     ) -> None:
         self._model, self._note, self.expected = model, note, {*expected, *_HARMLESS}
+        self.resizers: set[nn.Module] = set()
         # Made once, or torch.compile would compile again for each step's.
         self._patches: list[tuple[Any, str, Any]] = []
         if torch.distributed.is_available():
@@ -77,15 +80,20 @@ class RankWatch:
             name, frame = frame.f_code.co_name, frame.f_back
         if frame is None or name in self.expected or _module_of(frame).startswith(_ACCOUNTED_FOR):
             return
-        # What a preprocessor shares is a random draw, such as YOLOX's input size.
-        preprocessor = getattr(self._model, 'data_preprocessor', self._model)
+        if frame.f_code.co_name == '_get_random_size' and _resizes(frame.f_locals.get('self')):
+            self.resizers.add(frame.f_locals['self'])
+            return
         # The optimizer's wrapper deals with the real ranks, but it also starts the backward pass.
         while frame is not None and not _module_of(frame).startswith('torch.autograd'):
-            owner = frame.f_locals.get('self')
-            if owner is preprocessor is not self._model or isinstance(owner, OptimWrapper):
+            if isinstance(frame.f_locals.get('self'), OptimWrapper):
                 return
             frame = frame.f_back
         self._note(name)
+
+
+def _resizes(module: Any) -> bool:
+    """YOLOX's resize broadcasts a size that only later iterations use, so it needs no lockstep."""
+    return 'BatchSyncRandomResize' in class_names(type(module))
 
 
 def _module_of(frame: FrameType) -> str:
@@ -97,9 +105,7 @@ def built_for_the_ranks(model: nn.Module) -> list[str]:
 
     The model is built before any hook runs, so this can only be read from their code.
     """
-    preprocessor = getattr(model, 'data_preprocessor', None)
-    passed_over = {*preprocessor.modules()} if isinstance(preprocessor, nn.Module) else ()
-    kinds = dict.fromkeys(type(module) for module in model.modules() if module not in passed_over)
+    kinds = dict.fromkeys(type(module) for module in model.modules() if not _resizes(module))
     return [kind.__name__ for kind in kinds if _asks_when_built(kind)]
 
 

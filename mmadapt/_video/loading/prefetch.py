@@ -17,6 +17,7 @@ from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
 from mmadapt._engine.keyed_loader import SampleKey
+from mmadapt._engine.loader import task_size
 from mmadapt._state.rng import preserve_rng
 from mmadapt._video.namespace import Namespace
 
@@ -39,7 +40,8 @@ def spare_shared_memory() -> float:
 
 def prefetch_factor(loader: DataLoader, namespace: Namespace, spare: float) -> int | None:
     """A deeper queue for small batches, unless the user has chosen one or memory is short."""
-    if loader.prefetch_factor != _TORCH_DEFAULT or not (loader.num_workers and loader.batch_size):
+    size = task_size(loader)
+    if loader.prefetch_factor != _TORCH_DEFAULT or not loader.num_workers or not size:
         return loader.prefetch_factor
     try:
         with preserve_rng():
@@ -47,8 +49,8 @@ def prefetch_factor(loader: DataLoader, namespace: Namespace, spare: float) -> i
     except Exception:
         return loader.prefetch_factor  # The pipeline may not suit a typical video.
     room = min(_BYTES_PER_WORKER, spare / loader.num_workers)
-    wanted = math.ceil(_SAMPLES_PER_WORKER / loader.batch_size)
-    return max(_TORCH_DEFAULT, min(wanted, int(room / sample_bytes / loader.batch_size)))
+    wanted = math.ceil(_SAMPLES_PER_WORKER / size)
+    return max(_TORCH_DEFAULT, min(wanted, int(room / sample_bytes / size)))
 
 
 def _sample_bytes(namespace: Namespace, sample: int) -> float:

@@ -20,7 +20,7 @@ from mmengine.runner import Runner
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._video import hook
-from mmadapt._video.estimate import no_forecast
+from mmadapt._video.estimate import Timings
 
 RUN_EPOCHS = 100
 WORKERS = 2
@@ -147,7 +147,7 @@ def quiet_runner(model: BaseModel, folder: Path, **settings: Any) -> Runner:
 
 def without_estimate() -> Any:
     """The estimate in the log is a fixed cost, which a few videos would make look large."""
-    return mock.patch.object(hook, 'compare_formats', return_value=no_forecast('it was left out'))
+    return mock.patch.object(hook, 'time_formats', return_value=Timings([], ['it was left out']))
 
 
 def timed_run(
