@@ -11,7 +11,7 @@ from mmadapt._recovery.hook import OOMRecoveryHook
 from mmadapt._schedulers.warmup import WarmupCosineLR, WarmupExponentialLR
 from mmadapt._video.hook import FrameCacheHook
 
-__version__ = '0.1.0'
+__version__ = '0.2.0'
 
 __all__ = [
     'AutoBatchSizeHook',

@@ -16,7 +16,6 @@ FOR_ONE = 'configs/mmpretrain/resnet_digits.py'
 SHORTENED = 'configs/mmpretrain/convnext_finetune_digits.py'
 WORK_DIR = 'work_dirs/demo'
 LOG_PREFIX = re.compile(r'^\S+ \S+ - mmengine - \S+ - ')
-ENDS = re.compile(r'FileClient|Checkpoints will be saved|Epoch\(train\)')
 
 
 def main() -> int:
@@ -29,8 +28,8 @@ def main() -> int:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as training:
         for line in training.stdout or ():
             message = LOG_PREFIX.sub('', line.rstrip())
-            starts = message.startswith(('The recipe was tuned', 'AutoBatchSizeHook ('))
-            deciding = (deciding or starts) and not ENDS.search(message)
+            is_entry = bool(LOG_PREFIX.match(line))
+            deciding = message.startswith('AutoBatchSizeHook has set up') if is_entry else deciding
             if deciding:
                 print(message, flush=True)
             elif score := re.search(r'Epoch\(val\) +\[(\d+)\].*top1: ([\d.]+)', message):

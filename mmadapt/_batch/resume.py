@@ -44,10 +44,12 @@ def is_adapted(recipe: Mapping[str, Any], decision: Decision) -> bool:
     if units == units_of(decision.to_mark()):
         return True
     if units != decision.source:
-        theirs = "another run than the checkpoint's" if units else 'nothing'
+        problem = "This config is the adapted_config.py of another run than the checkpoint's."
+        if not units:
+            problem = "The checkpoint's run started from an adapted_config.py, and this is not one."
         raise AdaptError(
-            f"This config is adapted for {theirs}, and is not the one that the checkpoint's run "
-            "started from. Resume from that one, or from that run's adapted_config.py."
+            f"{problem} Resume from the config that the checkpoint's run started from, or from "
+            'the adapted_config.py in its work directory.'
         )
     return decision.version == 1 and _is_adapted_by_first_release(recipe, decision)
 
@@ -157,6 +159,6 @@ def _as_first_release_adapted(
             return rescaled
     raise AdaptError(
         f'The checkpoint trained at batch size {configured_batch_size(saved)}, and this config has '
-        'another, with another schedule. Nothing says which of the two sizes that schedule is '
+        'another, with another schedule. It is not clear which size that schedule is '
         f"for. Resume from the checkpoint's own config and edit that, or {NEW_RUN}."
     )

@@ -193,7 +193,7 @@ class Supervisor:
         if status:  # On the way out of the loop, torch would wait 5 s for each busy worker.
             self.loaders.kill_workers()
         if status == _SHORT_OF_MEMORY:
-            raise Stop('Host memory is running out.', status)
+            raise Stop('Host memory is running out. Fewer loader workers need less.', status)
         if status == _OUT_OF_TIME:
             limit = timedelta(seconds=round(self._options.max_time))
             raise Stop(f'max_time ({limit}) is nearly over.', status)

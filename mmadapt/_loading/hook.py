@@ -96,9 +96,8 @@ class FastPipelineHook(Resumable):
             for holder in holders:
                 pipeline.speed_up(holder)
             self._has_sped_up = True
-            runner.logger.info(
-                f'FastPipelineHook takes over {_listed(faster)}. As stock: {_listed(stock)}.'
-            )
+            rest = f' These run as they are: {_listed(stock)}.' if stock else ''
+            runner.logger.info(f'FastPipelineHook takes over {_listed(faster)}.{rest}')
 
 
 def _listed(names: list[str]) -> str:

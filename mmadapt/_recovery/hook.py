@@ -114,10 +114,10 @@ class OOMRecoveryHook(Resumable):
             runner.logger.info(text)
             return
         if self._exact_steps:
-            text += f' Steps run with an exact remedy: {self._exact_steps}.'
+            text += f' Steps that recomputed or offloaded activations: {self._exact_steps}.'
         if self._split_steps:
             steps = (f'{n} in {_LOOP_NAMES[loop]}' for loop, n in self._split_steps.items())
-            text += f' Steps run as micro-batches: {", ".join(steps)}.'
+            text += f' Steps that were split into micro-batches: {", ".join(steps)}.'
         report.warn(runner, f'{text} {self._exactness()}')
 
     def _exactness(self) -> str:

@@ -50,7 +50,7 @@ def _file_of(sample: Any) -> str | None:
 
 def describe_change(place: str, before: StepPlan | None, plan: StepPlan | None) -> str:
     if plan is None:
-        step = 'whole batch' if before is not None and before.splits else 'plain step'
+        step = 'whole batch' if before is not None and before.splits else 'ordinary step'
         return f'The {step} fits again at {place}.'
     ways = [f'in micro-batches of {plan.piece_size}'] if plan.splits else []
     ways += ['each preprocessed by itself'] if plan.split_first else []
@@ -60,10 +60,10 @@ def describe_change(place: str, before: StepPlan | None, plan: StepPlan | None) 
 
 def describe_exactness(split_steps: int, changed_kernels: bool) -> str:
     if split_steps:
-        return 'The run is no longer exact, since a training batch has been split.'
+        return 'The result may now differ, because a training batch has been split.'
     if changed_kernels:
-        return 'The run is no longer exact in its last bits, since it has left oneDNN.'
-    return 'The run is still exact.'
+        return 'Rounding now differs, because torch has had to switch to other CPU kernels.'
+    return 'The result is not affected.'
 
 
 def describe_differences(model: Any) -> str:

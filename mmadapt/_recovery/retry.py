@@ -95,7 +95,9 @@ class Retries:
                     if is_from_backend(error):
                         verdict, in_pieces = _BACKEND_FAILED, False
                 elif self._is_caused_by_lone_sample(error, count):
-                    verdict = 'smaller pieces leave a BatchNorm layer with one value per channel'
+                    verdict = (
+                        'smaller micro-batches leave a BatchNorm layer with one value per channel'
+                    )
                 else:
                     raise
             else:
@@ -165,8 +167,8 @@ class Retries:
         if not isinstance(self._step, TrainStep):
             return f'{TRIES_PER_SAMPLE} attempts failed, and {self._obstacle}'
         if self._obstacle and self._remedy == 'auto':
-            return f'no exact remedy is enough, and {self._obstacle}'
-        return 'no remedy that keeps the result is enough'
+            return f'recomputing and offloading are not enough, and {self._obstacle}'
+        return "recomputing and offloading are not enough, and only remedy='auto' splits the batch"
 
     def _note(self, error: Exception) -> None:
         self.failures += 1
@@ -227,8 +229,9 @@ def _stop_using_onednn() -> None:
     """Once its code generator has been refused memory, it fails for good on this thread."""
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     print_log(
-        "oneDNN does not recover from a refused allocation. The run goes on with torch's slower "
-        'CPU kernels; resume it from a checkpoint to get the fast ones back.',
+        "torch's fast CPU library, oneDNN, stops working once it has been refused memory. The run "
+        "goes on with torch's slower CPU kernels; resume it from a checkpoint to get the fast ones "
+        'back.',
         logger='current',
         level=logging.WARNING,
     )

@@ -106,8 +106,8 @@ def warn_of_lost(names: Sequence[str]) -> None:
 def _warn_once(logger: logging.Logger, names: str) -> None:
     logger.warning(
         f'mmadapt cannot restore {names}. If a training step changes that, it changes again when '
-        'the step is retried or runs in pieces, and the run is not exact. Keep such state in '
-        'numbers, containers or buffers.'
+        'the step is retried or runs in micro-batches, and the result is affected. Keep such state '
+        'in numbers, containers or buffers.'
     )
 
 

@@ -64,7 +64,8 @@ class Verdicts:
             unrepeatable.update(failed)
             print_log(
                 f'{type(failed[0]).__name__} gave another result when run again, for the first '
-                "time. This step's gradients were not exact. It will not be recomputed again.",
+                "time. This step's gradients may be slightly wrong. It will not be recomputed "
+                'again.',
                 logger='current',
                 level=logging.WARNING,
             )

@@ -237,9 +237,10 @@ class FrameCacheHook(Resumable):
         self._budget = self._budget or self._join_folder(runner, seed)
         folder = f'{self._budget.store.root}/{namespace.name}'
         later = {type(step).__name__: 0 for one in namespace.splits if one for step in one.later}
+        rest = f' These transforms still run for each sample: {", ".join(later)}.' if later else ''
         runner.logger.info(
             f'FrameCacheHook keeps {purpose} samples in {folder}, '
-            f'within {format_bytes(self.max_size)}. At read time: {", ".join(later) or "nothing"}.'
+            f'within {format_bytes(self.max_size)}.{rest}'
         )
         cache = self._caches[mode] = build_cache(namespace, self._budget, loader.num_workers)
         self._reporters[mode] = Reporter(cache, runner.logger)

@@ -89,11 +89,11 @@ def test_the_record_the_files_and_the_log_tell_the_decision(tmp_path):
     assert 'batch_size=4' in (tmp_path / f'{run.runner.timestamp}.py').read_text()
     for words in (
         '260 MiB',
-        'Batch size 4 -> 16',
+        'The batch size goes from 4 to 16',
         'optim_wrapper.optimizer.lr: 0.03 -> 0.06',
         'param_scheduler.0.end: 24 -> 6',
         'custom_hooks.0.momentum: 0.05 -> 0.185494',
-        'Limited by max_scale',
+        'max_scale allows no larger batch',
         "lr_scaling='linear'",
     ):
         assert words in run.log
@@ -342,7 +342,7 @@ def test_any_other_error_is_raised_unchanged_and_the_model_is_restored(tmp_path)
 
 def test_when_nothing_fits_the_error_has_the_need_the_limit_and_remedies(tmp_path, device):
     device.capacity = 120 * MIB
-    words = r'batch of 1 needs 110 MiB.*ceiling is 108 MiB \(90% of 120 MiB\).*AMP'
+    words = r'batch of 1 needs 110 MiB.*a step may take 108 MiB \(90% of 120 MiB\).*AMP'
     with pytest.raises(AdaptError, match=words):
         Run(with_hook(epoch_recipe()), tmp_path)
 

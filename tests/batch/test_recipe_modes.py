@@ -294,7 +294,7 @@ def test_a_sync_bn_models_short_last_batch_is_padded_for_its_devices(tmp_path, b
 )
 def test_auto_takes_the_lockstep_where_no_larger_piece_would_do(tmp_path, model):
     run = Run(with_hook(long_recipe(model), mode='auto'), tmp_path / 'auto')
-    assert '4 pieces of 4, in lockstep' in run.log and run.record['differences'] == []
+    assert '4 micro-batches of 4, in lockstep' in run.log and run.record['differences'] == []
     assert_same_run(run, Run(run.adapted_config, tmp_path / 'adapted'))
 
 
@@ -314,7 +314,7 @@ def test_a_step_that_updates_by_itself_never_runs_in_pieces(tmp_path):
         Run(with_hook(cfg, mode='exact'), tmp_path / 'exact')
     assert plan_of(Run(with_hook(cfg, mode='auto'), tmp_path / 'auto')) == (16, [])
     cfg.custom_hooks = [dict(type='mmadapt.StepPlanHook', global_batch_size=16, piece_size=4)]
-    with pytest.raises(AdaptError, match='cannot run in pieces'):
+    with pytest.raises(AdaptError, match='cannot run in micro-batches'):
         Run(cfg, tmp_path / 'by hand')
 
 

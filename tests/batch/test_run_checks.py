@@ -65,7 +65,7 @@ def late(then, piece_size=None, **model):
 @pytest.mark.parametrize('then', ['sum', 'hardest', 'cap', 'low cap'])
 def test_a_larger_piece_gives_way_to_the_recipes_once_they_differ(tmp_path, then, piece_size):
     run = Run(late(then, piece_size), tmp_path / 'larger')
-    assert run.log.count("From here on, the run takes the recipe's pieces of 4") == 1
+    assert run.log.count("From here on, the run takes the recipe's micro-batches of 4") == 1
     assert_weights(run, Run(late(then, 4), tmp_path / 'recipe').runner.model.state_dict())
 
 
@@ -83,7 +83,7 @@ def test_auto_goes_back_for_good_also_when_it_resumes(tmp_path, clock):  # noqa:
 @pytest.mark.parametrize('then', ['nothing', 'noise', 'constant'])
 def test_batch_norm_and_noise_are_no_difference_and_the_check_leaves_no_trace(tmp_path, then):
     run, cfg = Run(late(then, 16, norm='BN'), tmp_path / 'checked'), late(then, norm='BN')
-    assert 'pieces of' not in run.log.lower()
+    assert 'micro-batches of' not in run.log.lower()
     cfg.train_dataloader.batch_size = 16
     assert_same_run(run, Run(cfg, tmp_path / 'stock'))
 
@@ -92,7 +92,10 @@ def test_under_sync_bn_auto_goes_back_to_pieces_in_lockstep(tmp_path):
     cfg = late('hardest', norm='SyncBN')
     run = Run(with_hook(cfg, mode='auto'), tmp_path / 'auto')
     assert plan_of(run) == (16, []) and 'At iteration 3, the loss differs' in run.log
-    assert run.log.count("From here on, the run takes the recipe's pieces of 4, in lockstep") == 1
+    assert (
+        run.log.count("From here on, the run takes the recipe's micro-batches of 4, in lockstep")
+        == 1
+    )
     # Up to there it was in one piece, so exact goes on from its weights.
     start = dict(resume=True, load_from=str(run.folder / 'iter_4.pth'))
     for mode in ('auto', 'exact'):
@@ -103,7 +106,9 @@ def test_under_sync_bn_auto_goes_back_to_pieces_in_lockstep(tmp_path):
 
 
 def test_smaller_pieces_are_checked_too(tmp_path):
-    assert 'loss_sum differs between pieces of 2 and of 4' in Run(late('sum', 2), tmp_path).log
+    assert (
+        'loss_sum differs between micro-batches of 2 and of 4' in Run(late('sum', 2), tmp_path).log
+    )
 
 
 LATE_CALLS = ['gather', pytest.param('reduce_mean', marks=pytest.mark.ops)]
@@ -132,12 +137,15 @@ def test_a_collective_that_starts_late_is_reproduced_at_once(tmp_path, clock, na
 def test_with_no_recovery_to_undo_the_step_it_is_named_and_mended_for_the_next(tmp_path, name):
     log = Run(late(name, 4), tmp_path).log
     assert log.count('at iteration 3 the model calls') == 1
-    assert 'From the next iteration on, the pieces meet in' in log
+    assert 'From the next iteration on, the micro-batches exchange their values in' in log
 
 
 def test_exact_stops_where_a_later_piece_is_the_first_to_ask_and_resumes_in_lockstep(tmp_path):
     cfg = with_hook(late('ask'), mode='exact')
-    with pytest.raises(AdaptError, match=r'calls get_rank.*its pieces meet in lockstep. Saved'):
+    with pytest.raises(
+        AdaptError,
+        match=r'calls get_rank.*its micro-batches exchange their values in lockstep. Saved',
+    ):
         Run(cfg, tmp_path / 'exact')
     planned = late('ask', 4)
     planned.custom_hooks[-1]['lockstep'] = True

@@ -119,7 +119,7 @@ def test_a_batch_that_does_not_fit_runs_in_pieces_and_the_log_says_how_to_repeat
     runner = build('auto', AutoBatchSizeHook(mode='auto'))
     trained = weights(runner)
     log = next(Path(runner.log_dir).glob('*.log')).read_text()
-    assert re.search('Each iteration takes 16 samples: . pieces of', log)
+    assert re.search('Each iteration takes 16 samples: . micro-batches of', log)
     call = re.search(r'use (StepPlanHook\(.*\))\.', log)[1]
     assert_equal(weights(build('plan', eval(call, dict(StepPlanHook=StepPlanHook)))), trained)
 

@@ -13,7 +13,7 @@ SIGNATURES = {
     'AutoBatchSizeHook': (
         "(*, mode='full', memory_limit=None, memory_fraction=0.9, min_batch_size=1, "
         "max_batch_size=None, multiple_of=1, max_scale=8, lr_scaling='sqrt', base_batch_size=None, "
-        'rules=None)'
+        "rules=None, num_workers='auto')"
     ),
     'FastPipelineHook': '()',
     'FaultToleranceHook': (

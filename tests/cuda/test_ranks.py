@@ -53,7 +53,10 @@ def test_a_mode_keeps_the_ranks_together_and_resumes(ranks, toolbox, mode, preci
 @pytest.mark.parametrize(('toolbox', 'precision'), two_ranks.SQUEEZED)
 def test_a_neighbour_on_one_ranks_card_changes_no_weight(ranks, toolbox, precision):
     plain, squeezed = ranks[0][toolbox]
-    assert 'Steps run with an exact remedy: 1. The run is still exact.' in squeezed['lines']
+    assert (
+        'Steps that recomputed or offloaded activations: 1. The result is not affected.'
+        in squeezed['lines']
+    )
     assert_same_weights(plain, squeezed, *ranks[1][toolbox])
 
 

@@ -41,7 +41,10 @@ def test_recovery_keeps_ten_steps_exact_in_1000_mib(tmp_path, monkeypatch):
     monkeypatch.setattr(TrainStep, 'attempt', noting)
     run = train(tmp_path, 1000, RECOVERY)
     assert run.trace.sizes == [32] * 10
-    assert 'Steps run with an exact remedy: 10.' in run.log and 'micro-batches' not in run.log
+    assert (
+        'Steps that recomputed or offloaded activations: 10.' in run.log
+        and 'micro-batches' not in run.log
+    )
     # Recomputing 100% is left out, since 60% fails where nothing else is in memory any more.
     assert attempts[:5] == [
         '',

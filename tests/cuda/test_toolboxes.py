@@ -63,7 +63,9 @@ def test_a_neighbour_on_the_card_changes_no_weight(tmp_path, toolbox, share, pre
         return Run(cfg, tmp_path)
 
     run = train(RECOVERY, dict(type=Neighbour, share=share))
-    assert 'Steps run with an exact remedy: 1. The run is still exact.' in run.log
+    assert (
+        'Steps that recomputed or offloaded activations: 1. The result is not affected.' in run.log
+    )
     assert_same_weights(run, train())
 
 

@@ -93,7 +93,7 @@ def test_yolov5_whose_model_turns_on_sync_bn_runs_in_lockstep_at_the_recipes_los
     cfg.train_dataloader.batch_size = cfg.optim_wrapper.optimizer.batch_size_per_gpu = 8
     cfg.train_dataloader.num_batch_per_epoch = 1  # so that it keeps the recipe's batch
     run = Run(with_hook(cfg, mode='auto', base_batch_size=16), tmp_path / 'auto')
-    assert '2 pieces of 8, in lockstep' in run.log and run.record['differences'] == []
+    assert '2 micro-batches of 8, in lockstep' in run.log and run.record['differences'] == []
     cfg.train_dataloader.batch_size = cfg.optim_wrapper.optimizer.batch_size_per_gpu = 16
     stock = Run(cfg, tmp_path / 'stock')
     # Each device takes the mean over its own boxes, so the two are only close.

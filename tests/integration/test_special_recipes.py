@@ -235,4 +235,4 @@ def test_grid_rcnn_trains_as_many_boxes_under_a_larger_piece_as_in_the_recipe(tm
     plan = dict(global_batch_size=8, piece_size=8, recipe_batch_size=2)
     cfg.custom_hooks = [dict(type='mmadapt.StepPlanHook', **plan)]
     log = Run(cfg, tmp_path).log
-    assert 'At iteration 1, ' in log and "the run takes the recipe's pieces of 2" in log
+    assert 'At iteration 1, ' in log and "the run takes the recipe's micro-batches of 2" in log

@@ -72,7 +72,7 @@ def compare(tmp_path, scope, dataset, hooks=lambda folder: [], place=0, checked=
 def test_each_loop_and_kind_of_worker(tmp_path, scenes, iters, loader):
     run = compare(tmp_path, 'mmseg', scenes, iters=iters, loader=loader)
     assert isinstance(run.runner.train_dataloader.collate_fn, SharedMemoryCollate) == bool(loader)
-    assert 'takes over LoadImageFromFile' in run.log and 'As stock: NoteRunner.' in run.log
+    assert 'takes over LoadImageFromFile' in run.log and 'run as they are: NoteRunner.' in run.log
 
 
 @pytest.mark.ops

@@ -81,10 +81,12 @@ def test_the_cheapest_remedy_that_fits_is_named_and_left_when_memory_returns(tmp
     runner.train()
     assert runner.trace.said('Memory is short') == [
         f'Memory is short at iteration 3 (epoch 1, batch 3): going on with {remedy}. '
-        'The run is still exact.'
+        'The result is not affected.'
     ]
-    assert runner.trace.said('The plain step fits again at iteration 12')
-    assert runner.trace.said('Steps run with an exact remedy: 9. The run is still exact.')
+    assert runner.trace.said('The ordinary step fits again at iteration 12')
+    assert runner.trace.said(
+        'Steps that recomputed or offloaded activations: 9. The result is not affected.'
+    )
 
 
 def test_a_history_that_the_model_keeps_gets_one_entry_per_step(tmp_path):
@@ -105,8 +107,8 @@ def test_a_history_that_the_model_keeps_gets_one_entry_per_step(tmp_path):
 def test_auto_splits_when_nothing_else_fits_and_says_so(tmp_path):
     runner = train(tmp_path, Toy(above(4, 'backward')))
     assert_same_run(runner, train(tmp_path, Toy(), recover=False))
-    assert runner.trace.said('in micro-batches of 4, with offload. The run is no longer exact')
-    assert not runner.trace.said('still exact')
+    assert runner.trace.said('in micro-batches of 4, with offload. The result may now differ')
+    assert not runner.trace.said('not affected')
 
 
 def test_exact_stops_instead_even_if_it_is_set_late(tmp_path):
@@ -114,7 +116,7 @@ def test_exact_stops_instead_even_if_it_is_set_late(tmp_path):
     runner = toy.make_runner(tmp_path, Toy(faults), remedy='split')
     (hook,) = (each for each in runner.hooks if isinstance(each, OOMRecoveryHook))
     hook.remedy = 'exact'
-    with pytest.raises(OOMRecoveryError, match=r'no remedy that keeps the result.*Saved'):
+    with pytest.raises(OOMRecoveryError, match=r'only remedy=.auto. splits.*Saved'):
         runner.train()
     assert set(faults.sizes()) == {7}
 
@@ -174,7 +176,9 @@ def test_steps_that_cannot_be_split_recover_or_say_why_not(tmp_path, model, coll
         return train(tmp_path, model(faults), train_dataloader=loader, **options)
 
     assert_same_bits(run(needs('offload', 'backward')), run(Faults(), recover=False))
-    with pytest.raises(OOMRecoveryError, match=r'no exact remedy is enough, and .*Saved'):
+    with pytest.raises(
+        OOMRecoveryError, match=r'recomputing and offloading are not enough, and .*Saved'
+    ):
         run(above(1))
 
 
@@ -238,7 +242,7 @@ def test_evaluation_is_split_at_once(tmp_path, remedy):
     faults = above(4, 'predict')
     runner = train(tmp_path, Toy(faults), remedy=remedy, **toy.evaluation('val'))
     assert faults.sizes('predict')[:3] == [7, 4, 3]
-    assert runner.trace.said('The run is still exact')
+    assert runner.trace.said('The result is not affected')
 
 
 class Tally(BaseMetric):

@@ -29,5 +29,5 @@ def test_weights_and_buffers_are_those_of_a_run_with_no_limit(results, model):
     free, limited = results[model]
     assert free['is_finite']
     assert limited['lines']
-    assert all(line.endswith('The run is still exact.') for line in limited['lines'])
+    assert all(line.endswith('The result is not affected.') for line in limited['lines'])
     assert limited['state'] == free['state']

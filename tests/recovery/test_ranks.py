@@ -67,7 +67,10 @@ def test_a_split_on_another_rank_is_logged(root):
         ('collective first', 'the model talks to the other ranks'),
         ('collective last', 'the model talks to the other ranks'),
         ('unused parameters in backward', 'failed backward pass with find_unused_parameters'),
-        ('no remedy fits', 'no exact remedy is enough, and one rank cannot split its batch alone'),
+        (
+            'no remedy fits',
+            'recomputing and offloading are not enough, and one rank cannot split its batch alone',
+        ),
         ('another collective', 'did not make the calls to the other ranks'),
         ('future', 'the future of a collective'),
     ],

@@ -166,7 +166,9 @@ def test_memory_use_rises_at_a_later_epoch_and_falls_again(tmp_path):
     (shrunk,) = runner.trace.said('micro-batches of')
     assert 'iteration 7 (epoch 3, batch 1): going on in micro-batches of 4.' in shrunk
     assert len(runner.trace.said('The whole batch fits again at iteration 33')) == 1
-    assert runner.trace.said('2 out-of-memory errors. Steps run as micro-batches: 26 in training')
+    assert runner.trace.said(
+        '2 out-of-memory errors. Steps that were split into micro-batches: 26 in training'
+    )
 
 
 def test_the_log_says_that_batch_norm_is_affected(tmp_path):

@@ -135,7 +135,7 @@ def test_an_adapted_config_is_known_by_its_mark(tmp_path):
     assert 'train_cfg.max_iters' not in [change['setting'] for change in resumed.record['changes']]
 
     other = Run(recipe('safe'), tmp_path / 'other').adapted_config
-    with pytest.raises(AdaptError, match='adapted for another run'):
+    with pytest.raises(AdaptError, match='of another run'):
         first.resumed(other, 'iter_2.pth')
     with pytest.raises(AdaptError, match='would rescale it a second time'):
         Run(with_hook(first.adapted_config, base_batch_size=4), tmp_path / 'twice')
@@ -146,7 +146,7 @@ def test_a_config_that_is_adapted_again_resumes_from_either_of_its_own(tmp_path)
     twice = Run(once, tmp_path / 'twice')
     for cfg in (once, twice.adapted_config):
         assert_same_end(twice.resumed(cfg, halfway(twice)), twice)
-    with pytest.raises(AdaptError, match='adapted for nothing'):
+    with pytest.raises(AdaptError, match='this is not one'):
         twice.resumed(recipe('safe'), halfway(twice))
 
 

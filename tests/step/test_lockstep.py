@@ -122,15 +122,17 @@ def test_where_the_lockstep_does_not_fit_exact_stops_and_auto_says_what_it_gave_
         Run(with_hook(talker('needs room'), mode='exact'), tmp_path / 'exact')
     run = Run(with_hook(talker('needs room'), mode='auto'), tmp_path / 'auto')
     assert plan_of(run) == (16, [])
-    assert 'the pieces of 4 do not fit in memory side by side; the model calls' in run.log
+    assert 'the micro-batches of 4 do not fit in memory side by side; the model calls' in run.log
 
 
 def test_the_same_once_memory_becomes_short_during_the_run(tmp_path):
-    with pytest.raises(RuntimeError, match=r'iteration 3, and no remedy .* Saved'):
+    with pytest.raises(
+        RuntimeError, match=r'iteration 3, and recomputing and offloading are not enough.* Saved'
+    ):
         Run(with_hook(talker('needs room later'), mode='exact'), tmp_path / 'exact')
     run = Run(with_hook(talker('needs room later'), mode='auto'), tmp_path / 'auto')
     assert run.trace.sizes == [16] * 8
-    assert run.log.count('at iteration 3 the pieces do not fit in memory side by side') == 1
+    assert run.log.count('at iteration 3 the micro-batches do not fit in memory side by side') == 1
 
 
 def test_out_of_lockstep_recovery_still_knows_the_models_own_step(tmp_path, monkeypatch):

@@ -441,7 +441,7 @@ def test_once_a_block_is_shown_to_repeat_the_host_does_not_wait_for_it(monkeypat
         with applied(model, 'recompute'), Reads():
             model(torch.randn(ROWS, WIDTH)).backward()
         assert len(warnings) == (step == 4)
-    assert reads[0] and reads[3:] == [0, 0] and 'were not exact' in warnings[0]
+    assert reads[0] and reads[3:] == [0, 0] and 'may be slightly wrong' in warnings[0]
 
 
 def test_a_model_that_uses_torch_func_is_a_remedy_that_failed():

@@ -25,8 +25,8 @@ GLOBAL_BATCH = DEVICES * BATCH_SIZE
 PASSES = ('agrees', 'stops', 'says so', 'same bits', 'sqrt(k)', 'sum')
 Result = dict[str, Any]
 
-_MERGES = 'a larger piece is padded as one batch, and BatchNorm sees all of it'
-_GOES_BACK = re.compile(r"At iteration (\d+),.* the run takes the recipe's pieces")
+_MERGES = 'a larger micro-batch is padded as one batch, and BatchNorm sees all of it'
+_GOES_BACK = re.compile(r"At iteration (\d+),.* the run takes the recipe's micro-batches")
 _ADMITS = re.compile(r"WARNING - (Unlike on the recipe's devices.*)")
 
 

@@ -62,7 +62,7 @@ def _families(audited: Mapping[str, Result]) -> list[str]:
 
 def _pieces(auto: Result) -> str:
     if auto['piece_size'] == BATCH_SIZE:
-        return 'own pieces'
+        return 'own micro-batches'
     return 'merged' if auto['merged_steps'] == STEPS else 'goes back'
 
 

@@ -155,29 +155,37 @@ class CheckedStep:
         if is_exact or self._can_start_over:
             raise _LateCallError(name)
         self._watch.expected.add(name)
-        sequel = f' From the next iteration on, the pieces meet {way}.' if can_mend else ''
+        sequel = (
+            f' From the next iteration on, the micro-batches exchange their values {way}.'
+            if can_mend
+            else ''
+        )
         self._warn(_describe_call(name), sequel)
 
     def _take_up_call(self, name: str, is_undone: bool) -> None:
         runner = self._run.runner
         way = runner.message_hub.get_info(_MEETS)
         if not (self._can_start_over and is_undone):
-            advice = f'When the run resumes, its pieces meet {way}.' if way else _OTHER_WAYS
+            advice = (
+                f'When the run resumes, its micro-batches exchange their values {way}.'
+                if way
+                else _OTHER_WAYS
+            )
             raise self._stop(_describe_call(name), advice, _is_unanimous(name)) from None
         runner.logger.info(
             f'At iteration {runner.iter + 1}, the model begins to call {name}. From here on, the '
-            f'pieces meet {way}.'
+            f'micro-batches exchange their values {way}.'
         )
 
     def _leave_lockstep(self, is_undone: bool) -> None:
-        problem = 'the pieces do not fit in memory side by side, even with offloading'
+        problem = 'the micro-batches do not fit in memory side by side, even with offloading'
         if self._is_exact() or not is_undone:
             raise self._stop(problem, 'Resume it with more memory.', is_unanimous=True) from None
         self._has_room_for_lockstep, self._step.pieces = False, self._without_lockstep
         self._warn(
             problem,
             ' From here on they leave the lockstep, so SyncBatchNorm and the calls to the other '
-            'ranks get the samples of one piece.',
+            'ranks get the samples of one micro-batch.',
         )
 
     def _note_terms(self, log: Any) -> None:
@@ -203,8 +211,9 @@ class CheckedStep:
         if obstacle := next(filter(None, obstacles), None):
             self._compares = False
             runner.logger.warning(
-                f"Pieces of {self._piece.size} cannot be compared with the recipe's {self._size} "
-                f'as the run goes on, because {obstacle}. Only the probe speaks for them.'
+                f"Micro-batches of {self._piece.size} cannot be compared with the recipe's "
+                f'{self._size} as the run goes on, because {obstacle}. They were compared only '
+                "before training. To be sure of the recipe's updates, use mode='exact'."
             )
         elif difference := next(filter(None, differences), None):
             self._act_on(difference, is_suspected, any(uses_normalizers))
@@ -234,7 +243,9 @@ class CheckedStep:
 
     def _act_on(self, difference: str, was_suspected: bool, uses_normalizers: bool) -> None:
         runner = self._run.runner
-        problem = f'{difference} differs between pieces of {self._piece.size} and of {self._size}'
+        problem = (
+            f'{difference} differs between micro-batches of {self._piece.size} and of {self._size}'
+        )
         if self._agreed_at is not None:
             problem += f', which last agreed at iteration {self._agreed_at}'
         if self._piece.size > self._size and not self._step.lockstep.synced_norms():
@@ -258,7 +269,7 @@ class CheckedStep:
     def _warn_of_going_back(self, problem: str, manner: str = '') -> None:
         self._run.logger.warning(
             f'At iteration {self._run.runner.iter + 1}, {problem}. From here on, the run takes the '
-            f"recipe's pieces of {self._size}{manner}."
+            f"recipe's micro-batches of {self._size}{manner}."
         )
 
     def _go_back(self, uses_normalizers: bool) -> None:

@@ -58,7 +58,7 @@ def choose_plan(
         if refuses_one and options.mode == 'exact' and not traits.sync_norm:
             raise AdaptError(
                 f"{_NEEDS_TWO}, which is what each of the recipe's devices has. Raise batch_size, "
-                "or use mode='auto', which takes larger pieces."
+                "or use mode='auto', which takes larger micro-batches."
             )
         loader_options = trials.hold_batches_of(share, target.batch_size)
         run.logger.info(explanation.HEADER)
@@ -111,7 +111,7 @@ def _needs_two(share: int) -> str:
             f'{_NEEDS_TWO}, and the global batch gives each rank no more. Raise batch_size or '
             'base_batch_size.'
         )
-    return f'{_NEEDS_TWO}, and max_batch_size or the model rules out a larger piece.'
+    return f'{_NEEDS_TWO}, and max_batch_size or the model rules out a larger micro-batch.'
 
 
 class _Planner:
@@ -172,7 +172,7 @@ class _Planner:
                 raise AdaptError(explanation.not_exact(found, target))
         if size not in sizes:
             raise AdaptError(
-                f"mode='exact' needs pieces of {size} samples, which min_batch_size, "
+                f"mode='exact' needs micro-batches of {size} samples, which min_batch_size, "
                 'max_batch_size, multiple_of or the model rule out. They allow '
                 f'{", ".join(map(str, sizes))}.'
             )
@@ -239,7 +239,7 @@ class _Planner:
         )
         if self._lockstep_search.tried:
             size = self._target.batch_size
-            found.insert(0, f'the pieces of {size} do not fit in memory side by side')
+            found.insert(0, f'the micro-batches of {size} do not fit in memory side by side')
             if len(found) == 1:
                 found.append('the loss is computed for all of them at once')
         return found

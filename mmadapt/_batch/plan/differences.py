@@ -89,7 +89,9 @@ def differences(
             f'when it was built, among {world_size} and not {target.devices}'
         )
     if traits.written_weights and not whole:
-        found.append(f'the forward pass changes {traits.written_weights}, here once in each piece')
+        found.append(
+            f'the forward pass changes {traits.written_weights}, here once in each micro-batch'
+        )
     if traits.histories and resized:
         found.append(f'each device would keep its own {", ".join(traits.histories)}')
     if resized:

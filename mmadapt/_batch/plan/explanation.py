@@ -119,8 +119,9 @@ def nothing_fits(
 ) -> str:
     if not tried:
         return (
-            f'The step cannot run in pieces, because {traits.unsplittable}, and max_batch_size, '
-            'multiple_of or the model rule out the whole batch.'
+            f'The step cannot run in micro-batches, because {traits.unsplittable}, and '
+            'max_batch_size, multiple_of or the model rule out the whole batch. Lift those '
+            "options, or use mode='safe'."
         )
     last = tried[-1]
     if last.peak_bytes is None:
@@ -129,7 +130,7 @@ def nothing_fits(
     else:
         need = format_bytes(last.peak_bytes)
     if last.lockstep:
-        need += ", in lockstep with the pieces of the recipe's other devices"
+        need += ", in lockstep with the micro-batches of the recipe's other devices"
     text = report.nothing_fits(
         last.piece_size,
         f'{need}{_with(last.remedies)}',
@@ -141,9 +142,9 @@ def nothing_fits(
     if options.mode == 'exact' and last.lockstep:
         calls = ', '.join(['SyncBatchNorm'] * traits.sync_norm + traits.collectives)
         text += (
-            f' The pieces meet in {calls}, so all of them are in memory at once. Run it on more '
-            "devices, or accept a difference with mode='auto'."
+            f' The micro-batches exchange values in {calls}, so all of them are in memory at once. '
+            "Run it on more devices, or accept a difference with mode='auto'."
         )
     elif options.mode == 'exact' and not traits.unsplittable:
-        text += " Smaller pieces would change the result; mode='auto' takes them."
+        text += " Smaller micro-batches would change the result; mode='auto' takes them."
     return text

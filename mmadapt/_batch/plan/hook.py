@@ -110,13 +110,13 @@ class StepPlanHook(Resumable):
     def _check_lockstep(self) -> None:
         if self._piece_size != self._recipe_batch_size or not self._per_device_state:
             raise AdaptError(
-                "With lockstep=True each piece is one of the recipe's devices. Leave out "
+                "With lockstep=True each micro-batch is one of the recipe's devices. Leave out "
                 'recipe_batch_size and per_device_state.'
             )
         if any(remedy != Offload() for remedy in self._plan.remedies):
             raise AdaptError(
-                'Pieces in lockstep cannot recompute, because a block that one of them repeats '
-                "would wait for all the others. Give remedies='offload'."
+                'Micro-batches in lockstep cannot recompute, because a block that one of them '
+                "repeats would wait for all the others. Give remedies='offload'."
             )
 
     def before_train(self, runner: Runner) -> None:
@@ -233,11 +233,14 @@ class StepPlanHook(Resumable):
         if rest or not pieces:
             raise AdaptError(
                 f'{get_world_size()} ranks cannot share global_batch_size='
-                f'{self._global_batch_size} in pieces of {self._piece_size}. Train the original '
-                'config with AutoBatchSizeHook, which plans for these ranks.'
+                f'{self._global_batch_size} in micro-batches of {self._piece_size}. Train the '
+                'original config with AutoBatchSizeHook, which plans for these ranks.'
             )
         if pieces > 1 and len(run.train_loaders) > 1:
-            raise AdaptError('StepPlanHook cannot run a loop with several loaders in pieces.')
+            raise AdaptError(
+                'StepPlanHook cannot run a loop with several loaders in micro-batches. Set '
+                'piece_size to the whole batch of a rank.'
+            )
         return pieces
 
 
@@ -248,7 +251,10 @@ def _needs_lockstep(run: RunnerView, pieces: int) -> bool:
     ):
         return False
     if obstacle := lockstep_obstacle(run.runner):
-        raise AdaptError(f'The pieces cannot run in lockstep, because {obstacle}.')
+        raise AdaptError(
+            f'The micro-batches cannot run in lockstep, because {obstacle}. Run the config on the '
+            "recipe's devices, or use AutoBatchSizeHook with mode='auto'."
+        )
     return True
 
 

@@ -98,8 +98,8 @@ class SavedStates:
         processes = part['processes']
         if len(processes) < get_world_size() and len(processes[0]) > 1:
             self._run.logger.info(
-                'One rank saved the checkpoint by itself. On the others, each piece goes on from '
-                "its rank's buffers and attributes, and not from its own."
+                'One rank saved the checkpoint by itself. On the others, each micro-batch goes on '
+                "from its rank's buffers and attributes, and not from its own."
             )
         saved = processes[get_rank()] if get_rank() < len(processes) else {}
         self._states.branch({turn: partial(self._change, own) for turn, own in saved.items()})

@@ -77,8 +77,8 @@ def piece_sizes(run: RunnerView, options: Options, share: int) -> list[int]:
     if not sizes:
         needs = ''.join(f', and {need.description}' for need in requirements)
         raise AdaptError(
-            f"No size of piece divides each rank's {share} samples, lies between min_batch_size "
-            f'and max_batch_size{needs}.'
+            f"No size of micro-batch divides each rank's {share} samples, lies between "
+            f'min_batch_size and max_batch_size{needs}.'
         )
     return sizes
 

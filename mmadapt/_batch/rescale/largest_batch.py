@@ -104,7 +104,10 @@ def _added_accumulation(run: RunnerView, options: Options) -> float:
 def _explain_failure(trials: Trials, tried: Sequence[Trial], options: Options) -> str:
     runnable = [t for t in tried if not trials.measurements[t.batch_size][0].needs_two_samples]
     if not runnable:
-        return 'The model cannot train on one sample (BatchNorm), and no other size is allowed.'
+        return (
+            'The model cannot train on one sample (BatchNorm), and no other size is allowed. Raise '
+            'batch_size or max_batch_size.'
+        )
     smallest = min(runnable, key=lambda trial: trial.batch_size)
     if smallest.peak_bytes is None:
         reached = max(each.reached_bytes for each in trials.measurements[smallest.batch_size])

@@ -176,8 +176,8 @@ def _operation_of(options: Any) -> str:
 
 def _refusal(what: str) -> AdaptError:
     return AdaptError(
-        f'The model calls {what}, which pieces that run in lockstep cannot answer. Run it on the '
-        "recipe's devices, or use mode='safe'."
+        f'The model calls {what}, which micro-batches that run in lockstep cannot answer. Run it '
+        "on the recipe's devices, or use mode='safe'."
     )
 
 

@@ -226,7 +226,7 @@ class DeviceStates:
             print_log(
                 f'A hook or validation has changed {", ".join(dict.fromkeys(names))} in the model, '
                 "of which each of the recipe's devices has its own. It saw only the first one's. "
-                'If it built on the old value, or changed it in place, the run is not exact.',
+                'If it built on the old value, or changed it in place, the result is affected.',
                 logger='current',
                 level=logging.WARNING,
             )

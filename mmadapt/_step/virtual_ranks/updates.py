@@ -27,7 +27,7 @@ def as_other_rank(optim_wrapper: Any, syncs: bool = False) -> Iterator[None]:
 def refuse_own_update(*_: Any, **__: Any) -> NoReturn:
     raise AdaptError(
         "The model's train_step steps or clears the optimizer by itself, so it cannot run in "
-        'pieces. Leave the update to optim_wrapper.update_params.'
+        'micro-batches. Leave the update to optim_wrapper.update_params.'
     )
 
 

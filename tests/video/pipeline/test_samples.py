@@ -140,7 +140,7 @@ def test_an_unknown_transform_runs_at_read_time(clips, tmp_path):
     runner = train(tmp_path, dataset, [cache_hook(tmp_path, 20)])
     assert [int(one.max()) for one in runner.model.pixels['loss']] == list(range(1, 49))
     assert counts(runner)['hits'] == 3 * VIDEOS
-    assert 'At read time: Stamp, RandomResizedCrop' in log_of(runner)
+    assert 'for each sample: Stamp, RandomResizedCrop' in log_of(runner)
 
 
 def test_a_rejected_sample_is_replaced_by_another(clips, tmp_path):
