@@ -65,7 +65,7 @@ command.video-speed = python -u tools/benchmarks/video/speed.py $(if $(CLIPS),--
 command.probe-cost = python -u tools/benchmarks/probe_cost.py
 command.plans = OMP_NUM_THREADS=1 python -u tools/benchmarks/plans.py
 
-.PHONY: demo check test test-cuda test-gpu lint bench env
+.PHONY: docs demo check test test-cuda test-gpu lint bench env
 
 demo: env
 	@$(RUN) python tools/make_demo_data.py --only images
@@ -84,13 +84,17 @@ check: lint
 test-gpu: env
 	$(RUN) python tools/gpu_report.py $(PYTEST_ARGS)
 
-# The linters are installed with the modern stack only.
+# The linters and MkDocs are installed with the modern stack only.
 lint: override STACK := modern
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports
+
+docs: override STACK := modern
+docs: env
+	$(RUN) mkdocs build --strict
 
 # One that fails or misses its target does not hold up the rest.
 bench: env

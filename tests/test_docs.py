@@ -1,5 +1,6 @@
-"""The manual's config snippets run, and its links lead somewhere."""
+"""The manual's config snippets run, its links lead somewhere, and its messages exist."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from mmadapt._cli.lr_trace import trace_lrs
 from tests.batch.toys import Run, epoch_recipe
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob('*.md'), *ROOT.glob('docs/*.md'), *ROOT.glob('configs/*.md')])
+PAGES = sorted([*ROOT.glob('*.md'), *ROOT.glob('docs/**/*.md'), *ROOT.glob('configs/*.md')])
 SNIPPETS = [
     pytest.param(code, id=f'{page.stem}-{number}')
     for page in PAGES
@@ -48,3 +49,17 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def messages():
+    """Each string in the source, with ``...`` for what it fills in."""
+    for path in (ROOT / 'mmadapt').rglob('*.py'):
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+            yield ''.join(str(p.value) if isinstance(p, ast.Constant) else '...' for p in parts)
+
+
+def test_troubleshooting_quotes_only_what_the_source_says():
+    quoted = re.findall(r'^### "(.+)"$', (ROOT / 'docs/troubleshooting.md').read_text(), re.M)
+    source = '\n'.join(messages())
+    assert len(quoted) > 20 and not [each for each in quoted if each not in source]

@@ -28,7 +28,7 @@ _IN_MARK = (*_UNITS, 'mode', 'batch_size', 'world_size', 'limited_by', 'recipe',
 
 @dataclass
 class Decision:
-    """See docs/batch-size.md for the fields. Released ones keep their names and meanings."""
+    """See docs/reference/probe.md for the fields. Released ones keep their names and meanings."""
 
     mode: str
     configured_batch_size: int

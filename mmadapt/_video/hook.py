@@ -46,7 +46,7 @@ class FrameCacheHook(Resumable):
     """Decode each video once for several epochs, and keep the coming samples in a folder.
 
     Each sample of each epoch gets a random stream of its own, so the draws depend on the seed,
-    and not on the budget, the workers or what the folder holds. See docs/frame-cache.md.
+    and not on the budget, the workers or what the folder holds.
 
     Args:
         cache_dir: A folder on fast storage. Ranks and jobs may share it.
