@@ -13,6 +13,7 @@ from mmadapt._memory.oom import is_out_of_memory
 from mmadapt._recovery.errors import OOMRecoveryError
 from tests.recovery import toy
 from tests.recovery.toy import Relapse, Toy, assert_same_run, hungry, largest_difference, train
+from tests.softgpu import card
 
 pytestmark = pytest.mark.gpu
 
@@ -188,7 +189,7 @@ def test_a_retry_gets_through_ddp(tmp_path, phase):
 
 
 class Deep(Toy):
-    """Its activations take 3 GiB, in tensors of 56 MiB."""
+    """Its activations take 3 GiB, in tensors of 56 MiB. The software device gets an eighth."""
 
     def __init__(self):
         super().__init__(norm=True)
@@ -202,7 +203,7 @@ class Deep(Toy):
 
     @staticmethod
     def widen(x):
-        return x.repeat(2**17, 1, 1)
+        return x.repeat(2**14 if card.IS_SOFTWARE else 2**17, 1, 1)
 
 
 def test_a_validation_sample_that_never_fits_runs_on_the_cpu(tmp_path):
@@ -238,6 +239,7 @@ class Lambda(nn.Module):
 @pytest.mark.parametrize('share', [0.6, 0.3])
 def test_an_exact_remedy_gives_the_same_bits_under_a_real_limit(tmp_path, share, wrapper):
     def run(**options):
+        options.update(train_cfg=dict(by_epoch=True, max_epochs=1 if card.IS_SOFTWARE else 4))
         return train(tmp_path, Deep(), optim_wrapper=toy.wrapper(type=wrapper), **options)
 
     resting = torch.cuda.memory_reserved()

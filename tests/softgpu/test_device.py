@@ -33,6 +33,7 @@ def test_it_refuses_what_a_card_refuses():
         x + torch.ones(3)
     with pytest.raises(RuntimeError, match='not implemented'):
         x.long()[None] @ x.long()[:, None]
+    torch.cuda.empty_cache()  # Earlier tests leave blocks that would serve.
     with card.with_room_for(torch.cuda.memory_reserved() + 2**26):
         torch.empty(2**25, dtype=torch.uint8, device='cuda')
         with pytest.raises(torch.cuda.OutOfMemoryError):
