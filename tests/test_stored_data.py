@@ -105,7 +105,7 @@ def test_a_stock_run_of_an_unmarked_adapted_config_resumes_from_the_original(tmp
     resumed = resume_first_release(cfg, tmp_path, whole.folder / 'iter_4.pth')
     assert (resumed.trace.sizes, resumed.trace.lrs) == ([16] * 8, whole.trace.lrs[4:])
     cfg.train_cfg.max_iters = 64
-    with pytest.raises(AdaptError, match='Nothing says which of the two sizes'):
+    with pytest.raises(AdaptError, match='not clear which size that schedule'):
         resume_first_release(cfg, tmp_path, whole.folder / 'iter_4.pth')
 
 

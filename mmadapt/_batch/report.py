@@ -22,7 +22,7 @@ _LIMITS = {
         'Raise memory_limit or memory_fraction, or train with AMP.',
     ),
     'size_limit': ('The model failed on a larger batch, with the error above.', ''),
-    'max_scale': ('max_scale allows no larger batch.', 'Raise it, or set it to None.'),
+    'max_scale': ('max_scale allows no larger batch.', 'Raise it, or lift it with max_scale=None.'),
     'max_batch_size': ('max_batch_size allows no larger batch.', ''),
     'configured': ("mode='safe' never grows the batch.", "mode='full' does."),
     'dataset': ("A batch cannot be larger than each rank's share of the data.", ''),

@@ -233,7 +233,8 @@ def test_the_recipes_own_accumulation_stays(tmp_path):
     cfg = recipe(length=64, wrapper=dict(accumulative_counts=2), auto_scale_lr=None)
     run = FileRun(from_file(cfg, tmp_path / 'net_4xb4.py'), tmp_path / 'run', mode='exact')
     assert (
-        'tuned for a batch of 4 x 4 = 16, accumulated 2 times, by the name net_4xb4.py' in run.log
+        'tuned for a batch of 4 x 4 = 16, accumulated 2 times, according to the name net_4xb4'
+        in run.log
     )
     assert_weights(run, emulate_devices(cfg, tmp_path, accumulation=2))
 
@@ -476,8 +477,9 @@ def test_a_checkpoint_of_another_global_batch_is_refused(tmp_path, make, name):
 
 
 def test_batches_that_the_host_cannot_hold_shorten_the_queue(tmp_path, monkeypatch):
-    # Room for 4.5 batches of 16 samples of 24 bytes, of which the CPU's step keeps half.
-    monkeypatch.setattr('mmadapt._memory.host.free_shared_bytes', lambda: 2 * 4.5 * 16 * 24 / 0.8)
+    # Room for 10.5 parts of 4 samples of 24 bytes, of which two batches in use take 8. The CPU's
+    # step keeps as much again.
+    monkeypatch.setattr('mmadapt._memory.host.free_shared_bytes', lambda: 2 * 10.5 * 4 * 24 / 0.8)
     cfg = long_recipe()
     cfg.train_dataloader.num_workers = 3
     loader = Run(with_hook(cfg, mode='exact'), tmp_path).runner.train_dataloader

@@ -104,7 +104,7 @@ def test_a_base_that_the_batch_does_not_divide_keeps_pieces_near_it(tmp_path, re
     assert run.batch_and_lr == (total, pytest.approx(0.08 * (total / base) ** 0.5))
     assert run.record['plan']['recipe_batch_size'] in (6, 8)
     if total != base:
-        assert "not the recipe's global batch" in run.warnings
+        assert "times the recipe's" in run.warnings
         with pytest.raises(AdaptError, match=f'No equal batches of about 8 .* {base} '):
             FileRun(path, tmp_path / 'run', mode='exact', base_batch_size=base)
 

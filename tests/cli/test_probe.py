@@ -70,7 +70,12 @@ def test_it_shows_the_recipe_the_plans_and_the_time(tmp_path, capsys):
     summary, progress = capsys.readouterr()
     assert len((progress + summary).splitlines()) <= 40 and 'measuring..' in progress
     assert 'Warning: memory_limit is 931' in summary and ' - mmengine - ' not in summary
-    for words in ('4 x 4 = 16, by base_batch_size', 'samples/s', '2 x 8', 'will take about 0:00:'):
+    for words in (
+        '4 x 4 = 16, according to base_batch_size',
+        'samples/s',
+        '2 x 8',
+        'will take about 0:00:',
+    ):
         assert words in summary
     assert 'memory_limit=1000000000000' in (tmp_path / 'run/probe/adapted_config.py').read_text()
 

@@ -127,7 +127,9 @@ def test_it_follows_yoloxs_switch(tmp_path, records):
     ('mode', 'iters', 'place'),
     [('full', 8, 0), ('safe', 0, 2), ('auto', 0, 1), ('exact', 8, 2), ('finetune', 8, 1)],
 )
-def test_beside_the_other_hooks(tmp_path, scenes, mode, iters, place):
+def test_beside_the_other_hooks(tmp_path, scenes, monkeypatch, mode, iters, place):
+    # A simulated slow device, for which no mode adds the hook to the stock run.
+    monkeypatch.setattr(Timer, 'training', lambda *_: Cost(1.0, 0))
     batch = dict(type='mmadapt.AutoBatchSizeHook', mode=mode, max_batch_size=6)
     if mode in ('auto', 'exact'):
         batch.update(base_batch_size=6, max_batch_size=3)

@@ -33,11 +33,10 @@ def test_it_refuses_what_a_card_refuses():
         x + torch.ones(3)
     with pytest.raises(RuntimeError, match='not implemented'):
         x.long()[None] @ x.long()[:, None]
-    torch.cuda.empty_cache()  # Earlier tests leave blocks that would serve.
-    with card.with_room_for(torch.cuda.memory_reserved() + 2**26):
+    with card.with_room_for(room := torch.cuda.memory_reserved() + 2**26):
         torch.empty(2**25, dtype=torch.uint8, device='cuda')
         with pytest.raises(torch.cuda.OutOfMemoryError):
-            torch.empty(2**27, dtype=torch.uint8, device='cuda')
+            torch.empty(room + 1, dtype=torch.uint8, device='cuda')
 
 
 def test_draws_follow_cudas_generator_and_leave_the_cpus_alone():

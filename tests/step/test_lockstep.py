@@ -118,7 +118,7 @@ def test_after_an_oom_every_piece_is_offloaded_for_the_same_bits(
 
 
 def test_where_the_lockstep_does_not_fit_exact_stops_and_auto_says_what_it_gave_up(tmp_path):
-    with pytest.raises(AdaptError, match=r'in lockstep.*offload.*meet in SyncBatchNorm'):
+    with pytest.raises(AdaptError, match=r'in lockstep.*offload.*values in SyncBatchNorm'):
         Run(with_hook(talker('needs room'), mode='exact'), tmp_path / 'exact')
     run = Run(with_hook(talker('needs room'), mode='auto'), tmp_path / 'auto')
     assert plan_of(run) == (16, [])

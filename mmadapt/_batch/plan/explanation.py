@@ -24,7 +24,7 @@ def describe_origin(batch: RecipeBatch) -> str:
         return f'The run keeps its configured batch of {batch}.'
     note = f' ({batch.note})' if batch.note else ''
     if batch.source:
-        return f'The recipe was tuned for a batch of {batch}, by {batch.source}{note}.'
+        return f'The recipe was tuned for a batch of {batch}, according to {batch.source}{note}.'
     return (
         f'The LR is taken to belong to the configured batch of {batch}{note}. Set base_batch_size '
         'if it was tuned for another.'

@@ -28,9 +28,10 @@ def warn_of_another_base(run: RunnerView, options: Options) -> None:
     tuned, configured = batch.global_batch_size * batch.accumulation, run.global_batch_size
     if batch.source and tuned != configured:
         run.logger.warning(
-            f'This config was tuned for a global batch of {tuned}, by {batch.source}, but '
-            f"mode='{options.mode}' scales its LR and schedule from the configured {configured}. "
-            f"mode='auto' trains it as it was tuned; base_batch_size={tuned} scales from there."
+            f'This config was tuned for a global batch of {tuned}, according to {batch.source}, '
+            f"but mode='{options.mode}' scales its LR and schedule from the configured "
+            f"{configured}. mode='auto' trains it as it was tuned; base_batch_size={tuned} scales "
+            'from there.'
         )
 
 
