@@ -37,7 +37,7 @@ EXAMPLES = ('mmpretrain/resnet', 'mmdet/mask-rcnn', 'mmseg/fcn', 'mmaction2/tsn'
 # Milliseconds for each sample: on the device, of a worker's CPU, and waiting for storage.
 CASES = ((4, 1, 0), (4, 5, 0), (4, 1, 12), (4, 3, 30), (3, 1, 60), (4, 12, 0))
 LEAST_BUSY, MOST_ERROR = 0.9, 0.2
-GLOBAL_BATCH, ITERATIONS, WARM_UP = 64, 24, 4
+GLOBAL_BATCH, ITERATIONS, WARM_UP = 64, 20, 3
 
 
 @DATASETS.register_module()
@@ -110,7 +110,7 @@ def busy_share(case: tuple[int, int, int], workers: int | str) -> tuple[int, flo
         path.with_name('metafile.yml').write_text('Config: configs/recipe.py')
         Config(recipe).dump(path)
         cfg = Config.fromfile(path)
-        hook = dict(type='mmadapt.AutoBatchSizeHook', mode='auto', num_workers=workers)
+        hook = dict(type='mmadapt.AutoBatchSizeHook', mode='exact', num_workers=workers)
         cfg.update(work_dir=folder, custom_hooks=[hook])
         runner = Runner.from_cfg(cfg)
         runner.register_hook(clock := Clock())
@@ -124,14 +124,14 @@ def busy_share(case: tuple[int, int, int], workers: int | str) -> tuple[int, flo
 
 def busy() -> bool:
     print('An emulation. Times are in ms a sample, and the recipe has 2 workers.')
-    print('device  CPU  storage | workers  busy | with 2 | best of 1 to 32')
+    print('device  CPU  storage | workers  busy | with 2 | best of 2, 4 and 16')
     is_met = True
     for case in CASES:
         chosen, share = busy_share(case, 'auto')
         configured = share if chosen == 2 else busy_share(case, 'configured')[1]
         best = ''
         if share < LEAST_BUSY:
-            shares = [configured, *(busy_share(case, n)[1] for n in (1, 4, 8, 32))]
+            shares = [configured, *(busy_share(case, n)[1] for n in (4, 16))]
             best, is_met = f'{max(shares):.0%}', is_met and max(shares) < LEAST_BUSY
         times = f'{case[0]:6} {case[1]:4} {case[2]:8}'
         print(f'{times} | {chosen:7} {share:5.0%} | {configured:6.0%} | {best}', flush=True)

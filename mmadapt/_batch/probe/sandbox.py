@@ -7,7 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -216,7 +216,9 @@ class Sandbox:
         first, last = (marks[0], marks[-1]) if marks else (start, end)
         return first - start, last - first, end - last
 
-    def validate(self, batches: Sequence[BatchMaker], limit_bytes: int) -> Measurement:
+    def validate(
+        self, batches: Sequence[BatchMaker], limit_bytes: int, is_largest: bool = True
+    ) -> Measurement:
         """Take a validation step with each batch, while the optimizer's state is resident."""
 
         def steps(measurement: Measurement) -> None:
@@ -226,7 +228,7 @@ class Sandbox:
                     self._time(step, measurement)
                     del step  # The next batch must not meet this one in memory.
 
-        return self._measure(steps, limit_bytes, training=False)
+        return self._measure(steps, limit_bytes, training=False, is_largest=is_largest)
 
     def _spare_optimizers(self) -> Any:
         if RunnerView(self._runner).is_scripted:
@@ -270,7 +272,8 @@ class Sandbox:
             pin_batch_augments(self._model)
         self.resident_bytes()
         try:
-            with enforce_memory_limit(self._device, limit):
+            # Lighter batches need no guard, which on the CPU would slow them by up to a half.
+            with enforce_memory_limit(self._device, limit) if is_largest else nullcontext():
                 steps(measurement)
             measurement.peak_bytes = self._meter.peak_bytes()
         except Exception as error:

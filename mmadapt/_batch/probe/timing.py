@@ -80,7 +80,7 @@ class Timer:
         size = size if is_stream(loader) else min(size, len(loader.dataset))  # type: ignore[arg-type]
         batches = self._batches(loader, loading, size)[:2]
         with suppress(Exception):  # It may need a hook that real validation runs first.
-            found = self._sandbox.validate(batches, self._limit)
+            found = self._sandbox.validate(batches, self._limit, is_largest=False)
             if found.peak_bytes is not None:
                 return Cost(found.step_seconds, found.step_cpu_seconds).times(1 / size)
         return None
