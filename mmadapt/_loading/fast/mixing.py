@@ -213,9 +213,13 @@ class MixUp(_Mixing):
         dtype = (np.ones(3, np.uint8) * self.pad_val).dtype
         if size == (width, height) or dtype == np.uint8:
             return resized(take_over(canvas), *size), ratio * jitter
-        large = cv2.resize(canvas.astype(dtype), size)
-        scaled = DeferredImage(size[1], size[0], lambda window: window.of(large).astype(np.uint8))
-        return scaled, ratio * jitter
+        # One channel at a time gives the same values, and stays in the processor's cache.
+        planes = [cv2.resize(each.astype(dtype), size) for each in cv2.split(canvas)]
+
+        def draw(window: Window) -> np.ndarray:
+            return cv2.merge([window.of(each).astype(np.uint8) for each in planes])
+
+        return DeferredImage(size[1], size[0], draw), ratio * jitter
 
     def _padded(self, pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         if pixels.shape[:2] == (height, width):
