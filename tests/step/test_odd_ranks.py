@@ -10,6 +10,7 @@ import torch
 from mmengine.dist import broadcast, get_rank
 from mmengine.model import BaseDataPreprocessor
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
+from mmengine.registry import MODELS
 
 from mmadapt._core.errors import AdaptError
 from tests.batch.test_recipe_modes import Net, emulate_devices, recipe
@@ -86,6 +87,26 @@ def test_a_collective_in_the_preprocessor_is_met_like_any_other(tmp_path):
     cfg.model.type = f'{__name__}.CentresItsInputs'
     assert Run(cfg, tmp_path).record['plan']['lockstep']
     assert IS_CENTRED == {0: True, 1: False, 2: False, 3: False}
+
+
+class NormalisesItsOwnWay(torch.nn.SyncBatchNorm):
+    def forward(self, hidden):
+        return super().forward(hidden.relu())
+
+
+class BuildsItsNorm(odd_parts.Chain):
+    def __init__(self, parts, norm=dict(type=NormalisesItsOwnWay)):  # noqa: B006
+        super().__init__(parts)
+        self.parts.append(MODELS.build(dict(norm, num_features=odd_parts.WIDTH)))
+
+
+def test_a_sync_norm_whose_own_forward_mmengine_has_dropped_stops_the_run(tmp_path):
+    cfg = odd_ranks.exact(odd_ranks.config([]))
+    cfg.model.type = f'{__name__}.BuildsItsNorm'
+    with pytest.raises(AdaptError, match='replaced NormalisesItsOwnWay with a plain BatchNorm'):
+        Run(cfg, tmp_path / 'own')
+    cfg.model.norm = dict(type='torch.nn.SyncBatchNorm')
+    assert Run(cfg, tmp_path / 'stock').record['plan']['lockstep']
 
 
 class ResetsItsLevel(odd_parts.InDict):

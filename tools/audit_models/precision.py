@@ -20,7 +20,7 @@ class _TorchInFloat64:
 
 
 def _widen_defaults(module: ModuleType) -> None:
-    """Anchors and points are made with ``dtype=torch.float32`` as a default argument."""
+    """Anchors, points and positions are made with ``dtype=torch.float32`` as a default argument."""
     for _, kind in inspect.getmembers(module, inspect.isclass):
         for _, method in inspect.getmembers(kind, inspect.isfunction):
             wide = (torch.float64 if d is torch.float32 else d for d in method.__defaults__ or ())
@@ -36,7 +36,7 @@ def use_float64() -> None:
     for name, module in [*sys.modules.items()]:
         if name.startswith(TOOLBOXES) and vars(module).get('torch') is torch:
             module.torch = _TorchInFloat64()
-            if 'prior_generators' in name:
+            if 'prior_generators' in name or 'position_encoding' in name:
                 _widen_defaults(module)
     nms = NMSop.apply
 

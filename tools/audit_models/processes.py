@@ -42,6 +42,8 @@ def import_toolboxes(toolboxes: Iterable[str]) -> None:
     importlib.import_module('torch._dynamo')
     importlib.import_module('mmengine.runner.runner').collect_env = dict
     torch.hub.download_url_to_file = _refuse_download
+    # RevViT seeds its dropout from the system's entropy, so that no two of its runs are alike.
+    torch.seed = lambda: int(torch.randint(2**62, ()))
     load_index()
     # Its kernels are compiled anew in every child, which takes longer than the small steps.
     torch.backends.mkldnn.enabled = False

@@ -87,6 +87,15 @@ _SPECIAL = {
     'mmpretrain/mocov3': Special('*resnet50*'),
     'mmpretrain/mvit': Special(model=_MVIT),
     'mmpretrain/replknet': Special('*XL*'),
+    # With channels that its share sets do not divide, it would deal them out across samples.
+    'mmpretrain/repmlp': Special(
+        model={
+            'backbone.arch': dict(
+                channels=[8, 16, 32, 64], depths=[1] * 4, sharesets_nums=[1, 4, 8, 16]
+            ),
+            'head.in_channels': 64,
+        }
+    ),
     'mmpretrain/simmim': Special(samples=dict(mask=(16, 16))),
     'mmpretrain/spark': Special('*resnet50*'),
     'mmpretrain/swav': Special(

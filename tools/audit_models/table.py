@@ -93,6 +93,8 @@ def _why_left_out(results: Result) -> str:
         return 'It needs `clip`, which the stack lacks'
     if 'DRN' in reason:
         return "mmaction2's wheel lacks its code"
+    if 'pip install -r' in reason:
+        return "It needs its toolbox's optional packages, which the stack lacks"
     if package := re.search(r'pip install (?:-U )?"?([\w\-\[\]]+)', reason):
         return f'It needs `{package[1]}`, which the stack lacks'
     if 'device cpu not' in reason:

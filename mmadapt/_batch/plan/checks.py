@@ -30,6 +30,7 @@ from mmadapt._step.micro_batches import count_samples, stacks_samples, take
 from mmadapt._step.virtual_ranks.collate import SmallerPieces
 from mmadapt._step.virtual_ranks.lockstep import lockstep_obstacle
 from mmadapt._step.virtual_ranks.step import NoRoomForLockstepError, Step, VirtualRanksStep
+from mmadapt._step.virtual_ranks.sync_norm import lost_sync_norms
 from mmadapt._step.virtual_ranks.watch import ASKS_FOR_RANKS, QUESTIONS, RankWatch
 
 # A comparison takes about as long as one to four pieces do.
@@ -82,15 +83,21 @@ class CheckedStep:
         self._has_room_for_lockstep, self._can_start_over = True, False
         self._without_lockstep = replace(step.pieces, lockstep=False)
         if step.pieces.devices != 1:
-            self._check_hooks()
+            self._check_start()
 
-    def _check_hooks(self) -> None:
-        if not any('PreciseBNHook' in class_names(type(hook)) for hook in self._run.runner.hooks):
+    def _check_start(self) -> None:
+        runner = self._run.runner
+        problems = [
+            f'mmengine has replaced {name} with a plain BatchNorm, as it does on one device'
+            for name in lost_sync_norms(runner.cfg, self._run.bare_model)
+        ]
+        if any('PreciseBNHook' in class_names(type(hook)) for hook in runner.hooks):
+            problems.append(
+                "PreciseBNHook takes BatchNorm's statistics from a rank's whole batch, and not "
+                f'from {self._size} samples at a time'
+            )
+        if not (problem := '; '.join(problems)):
             return
-        problem = (
-            "PreciseBNHook takes BatchNorm's statistics from a rank's whole batch, and not from "
-            f'{self._size} samples at a time'
-        )
         if self._is_exact():
             raise AdaptError(
                 f"mode='exact' cannot reproduce this recipe here: {problem}. Run it on the "

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from mmengine.registry import MODELS
 from torch import nn
 from torch.autograd.function import once_differentiable
 
@@ -55,6 +56,34 @@ def lacks_sync_norm(recipe: Mapping[str, Any], model: nn.Module) -> bool:
     converts = converts_to_sync_norm(recipe, model)
     norms = (module for module in model.modules() if _is_norm(type(module)))
     return any(is_synced(norm, converts) and not is_synced_here(norm) for norm in norms)
+
+
+def lost_sync_norms(recipe: Mapping[str, Any], model: nn.Module) -> list[str]:
+    """The subclasses of SyncBatchNorm whose own ``forward`` went when mmengine reverted them.
+
+    That leaves no trace in the model, so they are looked for in its config and its defaults.
+    """
+    if not any(_REVERTED in class_names(type(module)) for module in model.modules()):
+        return []
+    kinds = dict.fromkeys(_classes_in(recipe.get('model'), ()))
+    stock = nn.SyncBatchNorm
+    return [k.__name__ for k in kinds if issubclass(k, stock) and k.forward is not stock.forward]
+
+
+def _classes_in(node: Any, outer: tuple[type, ...]) -> Iterator[Any]:
+    if isinstance(node, Mapping):
+        kind = node.get('type')
+        if isinstance(kind, str):
+            with MODELS.switch_scope_and_registry(node.get('_scope_')) as registry:
+                kind = registry.get(kind)
+        if inspect.isclass(kind) and kind not in outer:
+            yield kind
+            parameters = inspect.signature(kind.__init__).parameters
+            node = {**{name: each.default for name, each in parameters.items()}, **node}
+            outer = (*outer, kind)
+        node = [*node.values()]
+    for child in node if isinstance(node, (list, tuple)) else ():
+        yield from _classes_in(child, outer)
 
 
 def synced_norms(model: nn.Module, converts: bool) -> list[nn.Module]:
