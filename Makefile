@@ -7,18 +7,22 @@ BIN = .envs/$(STACK)/bin
 # compiling it anew would double the start of each process.
 RUN = PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH"
 
-# What a new torch or mmengine breaks first: contracts, ranks, resuming and the cache.
-tests.latest = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine \
-	tests/state tests/resume tests/faults tests/batch/test_scripted.py \
-	tests/integration/test_ranks.py tests/recovery/test_ranks.py tests/recovery/test_replay.py \
-	tests/video
+# The other stacks run what depends on a library's version. `tests.classic=tests` runs everything.
+VERSIONED = tests/contract tests/test_compat.py tests/test_stored_data.py tests/engine tests/state \
+	tests/step/test_lockstep.py tests/resume/test_record.py tests/resume/test_skip.py \
+	tests/recovery/test_ranks.py tests/faults/test_contract.py tests/faults/test_loading.py \
+	tests/loading/test_parts.py tests/video/pipeline/test_samples.py
 
-# What an old torch, Python or NumPy does differently, and what only that stack has: mmpose and mim.
-tests.classic = tests/contract tests/test_compat.py tests/test_stored_data.py tests/test_examples.py \
-	tests/test_packaging.py tests/engine tests/state tests/step tests/resume tests/loading \
-	tests/memory tests/schedulers tests/batch/test_recipe_modes.py tests/recovery/test_exact.py \
-	tests/recovery/test_ranks.py tests/faults/test_loading.py tests/faults/test_preemption.py \
-	tests/integration/test_other_toolboxes.py tests/video/test_hook.py tests/video/pipeline
+# What the forks and a new torch break first: ranks, checkpoints and resuming.
+tests.latest = $(VERSIONED) tests/resume/test_decisions.py tests/faults/test_checkpoints.py \
+	tests/faults/test_resumed_state.py tests/batch/test_scripted.py \
+	tests/integration/test_ranks.py tests/recovery/test_replay.py tests/video/test_hook.py
+
+# What an old torch or NumPy does differently, and what only that stack has: mmpose and mim.
+tests.classic = $(VERSIONED) tests/test_examples.py tests/test_packaging.py tests/memory \
+	tests/step/test_remedies.py tests/schedulers/test_in_runner.py tests/loading/test_kernels.py \
+	tests/loading/test_same_samples.py tests/loading/test_transfer.py \
+	tests/integration/test_other_toolboxes.py
 tests.cuda = $(shell grep -rl --include='test_*.py' pytest.mark.gpu tests | sort)
 
 # For a run before each commit: no toolbox's model, no second rank and no real memory limit.

@@ -14,6 +14,8 @@ PAGE = (ROOT / 'docs/tutorial.md').read_text()
 def run(line, folder):
     command = shlex.split(line, comments=True) + ['--tiny'] * ('make_demo_data' in line)
     options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=folder)
+    # A job in the background passes on that it ignores SIGINT, which a terminal does not.
+    options.update(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     output = ''
     with subprocess.Popen(
         command, env=dict(os.environ, PYTHONUNBUFFERED='1'), **options

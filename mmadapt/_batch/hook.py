@@ -62,7 +62,7 @@ class _Default(str):
     """Equal to its text, and told from the same text in a config."""
 
 
-_UNSAID = _Default('full')
+_FULL = _Default('full')
 
 
 @HOOKS.register_module()
@@ -74,11 +74,11 @@ class AutoBatchSizeHook(Resumable):
 
     Args:
         mode: ``'auto'`` trains at the global batch that the recipe was tuned for, in the fastest
-            pieces that keep its behaviour. ``'exact'`` computes the updates of the recipe's own
-            devices, or stops. ``'finetune'`` keeps the batch and LR that you have set, and fits the
-            inherited schedule to the run's length. ``'full'`` grows or shrinks the batch and
-            rescales the recipe, and ``'safe'`` only shrinks it. ``'none'`` or ``None`` turns the
-            probe off.
+            micro-batches that keep its behaviour. ``'exact'`` computes the updates of the recipe's
+            own devices, or stops. ``'finetune'`` keeps the batch and LR that you have set, and fits
+            the inherited schedule to the run's length. ``'full'``, the default, grows or shrinks
+            the batch and rescales the recipe, and ``'safe'`` only shrinks it. ``'none'`` or
+            ``None`` turns the probe off.
         memory_limit: The memory of each rank, in bytes or as in ``'8GiB'``. By default, what the
             process can really get.
         memory_fraction: The share of the limit that a training step may take.
@@ -104,7 +104,7 @@ class AutoBatchSizeHook(Resumable):
     def __init__(
         self,
         *,
-        mode: str | None = _UNSAID,
+        mode: str | None = _FULL,
         memory_limit: float | str | None = None,
         memory_fraction: float = 0.9,
         min_batch_size: int = 1,
@@ -129,7 +129,7 @@ class AutoBatchSizeHook(Resumable):
             rules=rules,
             num_workers=num_workers,
         )
-        self._has_no_mode = mode is _UNSAID
+        self._has_no_mode = mode is _FULL
         self._is_off = self._options.mode == 'none'
         self._decision: Decision | None = None
         self.choice: Choice | None = None

@@ -14,6 +14,12 @@ def install_device(monkeypatch, device):
 
 
 @pytest.fixture
+def untimed(monkeypatch):
+    """Spares two forks a run, where a test has no use for the loaders' times."""
+    monkeypatch.setattr('mmadapt._batch.probe.timing.Timer.loading', lambda *_: None)
+
+
+@pytest.fixture
 def device(monkeypatch):
     """A simulated device of 1000 MiB, on which a step takes 100 MiB and 10 MiB a sample."""
     simulated = SimulatedDevice()

@@ -8,7 +8,7 @@ from tests.batch import toys
 from tests.batch.files import FileRun, child, publish
 from tests.batch.toys import assert_same_run
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'untimed')
 EPOCHS = 'train_cfg = dict(max_epochs={})\n'.format
 
 

@@ -20,7 +20,7 @@ from mmadapt._core.errors import AdaptError
 from tests.batch import toys
 from tests.batch.toys import MIB, Run, SimulatedDevice, assert_same_run, with_hook
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'untimed')
 HERE = __name__
 
 

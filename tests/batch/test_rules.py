@@ -13,7 +13,7 @@ from tests.batch import toys
 from tests.batch.test_hook import check_same_as_adapted
 from tests.batch.toys import Run, assert_same_run, epoch_recipe, iteration_recipe, with_hook
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'untimed')
 HERE = __name__
 BUILT = []
 

@@ -13,7 +13,7 @@ from tests.batch.test_recipe_modes import Net, assert_weights, clock, long_recip
 from tests.batch.toys import Run, assert_same_run, with_hook
 from tests.step.odd_parts import iteration
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'untimed')
 
 
 class Late(Net):

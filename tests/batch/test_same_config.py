@@ -12,7 +12,7 @@ from tests.batch import toys
 from tests.batch.files import FileRun, child, publish, write
 from tests.batch.toys import assert_same_run
 
-pytestmark = pytest.mark.usefixtures('device')
+pytestmark = pytest.mark.usefixtures('device', 'untimed')
 BATCH = 'train_dataloader = dict(batch_size={})\n'.format
 LR = 'optim_wrapper = dict(optimizer=dict(lr={}))\n'.format
 

@@ -45,10 +45,10 @@ _STATES = 'virtual_ranks'  # in a checkpoint's record
 
 @HOOKS.register_module()
 class StepPlanHook(Resumable):
-    """Trains at a fixed global batch on any number of ranks, in pieces, with no probe.
+    """Trains at a fixed global batch on any number of ranks, in micro-batches, with no probe.
 
-    Each piece is the batch of one device of a larger job. ``AutoBatchSizeHook`` writes this hook
-    into ``adapted_config.py`` in its ``auto`` and ``exact`` modes.
+    Each micro-batch, or piece, is the batch of one device of a larger job. ``AutoBatchSizeHook``
+    writes this hook into ``adapted_config.py`` in ``auto``, ``exact`` and ``finetune``.
 
     Args:
         global_batch_size: The samples of one iteration, over all ranks.
