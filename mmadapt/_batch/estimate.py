@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from mmadapt._batch.decision import Choice, Feeding
 from mmadapt._core.pace import Pace
 from mmadapt._engine.config import class_names
-from mmadapt._engine.datasets import leaf_datasets
+from mmadapt._engine.datasets import decodes_video, leaf_datasets
 from mmadapt._engine.loader import SavesLoading, index_sampler
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.view import RunnerView
@@ -41,7 +41,7 @@ class Estimate:
     advice: str
 
     def describe(self) -> list[str]:
-        time, device = f'The run will take about {_duration(self.seconds)}', 'The device takes'
+        time = f'The run will take about {_duration(self.seconds)}'
         if self.loader_samples_per_second is None:
             return [f'{time}, without loading and validation, which could not be timed.']
         if self.validation_seconds is None:
@@ -50,8 +50,8 @@ class Estimate:
             time += f', of which {_duration(self.validation_seconds)} is validation'
         return [
             f'{time}.',
-            f'{device} {self.device_samples_per_second:.1f} samples/s, and the loader can give '
-            f'{self.loader_samples_per_second:.1f}.',
+            f'The device takes {self.device_samples_per_second:.1f} samples/s, and the loader can '
+            f'give {self.loader_samples_per_second:.1f}.',
             f'The bottleneck is the {self.bottleneck}. {self.advice}',
         ]
 
@@ -130,7 +130,7 @@ def _advice(run: RunnerView, pace: Pace, feeding: Feeding, is_cached: bool) -> s
         ways = [f'Keeping the device busy takes about {cores} cores, and it has {pace.cores:g}.']
     if pace.load.waiting_seconds > pace.load.cpu_seconds:
         ways.append('The workers mostly wait for their files, so faster storage would help.')
-    elif _decodes_video(run):
+    elif any(map(decodes_video, leaf_datasets(run.loader().dataset))):
         ways.append(
             "A larger max_size for the frame cache, or its format='proxy', would help."
             if is_cached
@@ -139,12 +139,6 @@ def _advice(run: RunnerView, pace: Pace, feeding: Feeding, is_cached: bool) -> s
     elif not run.hooks(FastPipelineHook) and feeding.adds_fast_pipeline is None:
         ways.append('mmadapt.FastPipelineHook may make the same samples for less CPU.')
     return ' '.join(ways)
-
-
-def _decodes_video(run: RunnerView) -> bool:
-    datasets = leaf_datasets(run.loader().dataset)
-    pipelines = (getattr(getattr(each, 'pipeline', None), 'transforms', ()) for each in datasets)
-    return any(type(step).__name__.endswith('Decode') for each in pipelines for step in each)
 
 
 def _duration(seconds: float) -> str:

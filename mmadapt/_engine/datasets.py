@@ -113,3 +113,10 @@ def _replace_every_pipeline(pipeline: Any, dataset: Any) -> None:
     for layer in walk_datasets(dataset):
         if hasattr(layer, 'pipeline'):
             layer.pipeline = pipeline
+
+
+def decodes_video(dataset: Any) -> bool:
+    """Whether the pipeline has one of mmaction2's video decoders, or a subclass of one."""
+    transforms = getattr(getattr(dataset, 'pipeline', None), 'transforms', ())
+    names = {name for transform in transforms for name in class_names(type(transform))}
+    return not names.isdisjoint({'DecordDecode', 'OpenCVDecode', 'PIMSDecode', 'PyAVDecode'})

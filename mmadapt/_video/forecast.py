@@ -5,7 +5,7 @@ from __future__ import annotations
 from mmengine.runner import Runner
 
 from mmadapt._core.errors import AdaptError
-from mmadapt._engine.datasets import leaf_datasets
+from mmadapt._engine.datasets import decodes_video, leaf_datasets
 from mmadapt._engine.view import RunnerView
 from mmadapt._video.dataset import CachedDataset
 from mmadapt._video.estimate import Forecast, compare_formats, no_forecast, time_formats
@@ -13,7 +13,6 @@ from mmadapt._video.hook import FrameCacheHook
 from mmadapt._video.loading.epochs import epoch_range
 from mmadapt._video.namespace import Namespace
 from mmadapt._video.options import require_libraries
-from mmadapt._video.pipeline.split import decodes_video
 from mmadapt._video.storage.formats import Format
 
 _SECONDS = 20.0

@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmadapt._core.sizes import format_bytes, is_unset, parse_bytes, parse_flag
-from mmadapt._engine.datasets import leaf_datasets
+from mmadapt._engine.datasets import decodes_video, leaf_datasets
 from mmadapt._engine.keyed_loader import KeyedLoader, has_known_order
 from mmadapt._engine.loader import install_train_loader
 from mmadapt._engine.view import RunnerView
@@ -27,7 +27,6 @@ from mmadapt._video.loading.epochs import epoch_range, iterations_per_epoch
 from mmadapt._video.namespace import Namespace
 from mmadapt._video.options import parse_folder, parse_format, require_libraries
 from mmadapt._video.pipeline.clip_builder import first_line
-from mmadapt._video.pipeline.split import decodes_video
 from mmadapt._video.policy.budget import Budget
 from mmadapt._video.policy.visits import Visits
 from mmadapt._video.proxies import build_cache

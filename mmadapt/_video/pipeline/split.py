@@ -12,7 +12,6 @@ from typing import Any
 
 from mmengine.dataset import BaseDataset, Compose
 
-from mmadapt._engine.config import class_names
 from mmadapt._engine.datasets import reads_like
 from mmadapt._video.pipeline.backends import BACKENDS, Backend
 from mmadapt._video.pipeline.json_values import to_plain
@@ -39,13 +38,6 @@ def stock_name(transform: Any) -> str:
     """The class name of one of mmaction2's own transforms, and '' for any other."""
     kind = type(transform)
     return kind.__name__ if kind.__module__.startswith('mmaction.datasets.transforms.') else ''
-
-
-def decodes_video(dataset: Any) -> bool:
-    """Whether the pipeline has one of mmaction2's decoders, or a subclass of one."""
-    transforms = getattr(getattr(dataset, 'pipeline', None), 'transforms', ())
-    names = {name for transform in transforms for name in class_names(type(transform))}
-    return not names.isdisjoint({'PIMSDecode', *(backend.decoder for backend in BACKENDS)})
 
 
 class SplitPipeline:
