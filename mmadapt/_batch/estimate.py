@@ -10,7 +10,7 @@ from mmadapt._batch.decision import Choice, Feeding
 from mmadapt._core.pace import Pace
 from mmadapt._engine.config import class_names
 from mmadapt._engine.datasets import decodes_video, leaf_datasets
-from mmadapt._engine.loader import SavesLoading, index_sampler
+from mmadapt._engine.loader import SavesLoading, batch_size_of, index_sampler
 from mmadapt._engine.optim import wrappers_of
 from mmadapt._engine.view import RunnerView
 from mmadapt._loading.hook import FastPipelineHook
@@ -75,7 +75,7 @@ def estimate_run(run: RunnerView, choice: Choice) -> Estimate:
     validation: float | None = 0.0 if runner.val_loop is None else None
     if feeding.val is not None:
         loader, val = run.loader('val'), replace(feeding.val, load=feeding.val.load.times(share))
-        first = (getattr(loader.batch_sampler, 'batch_size', None) or 1) * max(val.workers, 1)
+        first = (batch_size_of(loader) or 1) * max(val.workers, 1)
         samples = len(index_sampler(loader))
         validation = count_validations(run) * _pass_seconds(val, samples, min(first, samples))
     return Estimate(

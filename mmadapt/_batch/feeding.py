@@ -18,7 +18,7 @@ from mmadapt._batch.probe.trials import Trials
 from mmadapt._core.pace import Cost, Pace
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe_batch import CONFIGURED
-from mmadapt._engine.loader import index_sampler
+from mmadapt._engine.loader import batch_size_of, index_sampler
 from mmadapt._engine.view import RunnerView
 from mmadapt._loading.hook import FastPipelineHook
 from mmadapt._loading.limits import cores_of_rank
@@ -65,7 +65,7 @@ class Feeder:
             return feeding
         room = self._trials.room_for_loaders()
         chooser = _Chooser(self._run, options, inherited, earlier, room)
-        queue = self._trials.training_queue(self._size)
+        queue = self._trials.queues.at(self._size)[0]
         pace, limit = chooser.fit('train', feeding.train, queue, self._loadings['train'])
         is_faster = self._speed_up() if pace.is_starved else None
         if is_faster and (load := self._load_cost('train')):
@@ -119,7 +119,7 @@ class Feeder:
 
     def _validation_queue(self) -> Queue:
         loader, samples = self._run.loader('val'), self._loadings['val'].samples
-        size = getattr(loader.batch_sampler, 'batch_size', None) or 1
+        size = batch_size_of(loader) or 1
         in_tensors = size * statistics.mean(each.tensor_bytes for each in samples)
         in_all = size * statistics.mean(each.total_bytes for each in samples)
         factor = loader.prefetch_factor or 0

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-from mmengine.dist import all_gather_object, is_main_process
+from mmengine.dist import all_gather_object
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
@@ -25,9 +23,9 @@ from mmadapt._batch.plan import explanation, run_length
 from mmadapt._batch.plan.choice import choose_plan
 from mmadapt._batch.plan.hook import StepPlanHook
 from mmadapt._batch.plan.planned_recipe import planned_recipe
-from mmadapt._batch.plot import plot_trials
 from mmadapt._batch.rescale import advice
 from mmadapt._batch.rescale.largest_batch import choose_largest_batch
+from mmadapt._batch.work_folder import write_decision
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.recipe import configured_batch_size
 from mmadapt._core.rescale import Rescaled
@@ -328,8 +326,7 @@ class AutoBatchSizeHook(Resumable):
             self._trim_above_bytes = share * decision.ceiling_bytes
         for warning in rescaled.warnings if rescaled else ():
             runner.logger.warning(warning)
-        if is_main_process():
-            _write_files(runner, decision, config_text)
+        write_decision(runner, decision, config_text)
 
 
 def _meter_of(run: RunnerView) -> Meter | None:
@@ -338,15 +335,3 @@ def _meter_of(run: RunnerView) -> Meter | None:
         import_module('matplotlib.figure')  # now, so that the trials count its memory
     meter = meter_for(run.device)
     return meter if all(all_gather_object(meter is not None)) else None
-
-
-def _write_files(runner: Runner, decision: Decision, config_text: str | None) -> None:
-    folder = Path(runner.work_dir)
-    if config_text is not None:
-        (folder / 'adapted_config.py').write_text(config_text, encoding='utf-8')
-    (folder / 'auto_batch_size.json').write_text(json.dumps(decision.to_plain(), indent=2) + '\n')
-    if decision.trials:
-        try:
-            plot_trials(decision, folder / 'auto_batch_size.png')
-        except ImportError as error:
-            runner.logger.warning(f'auto_batch_size.png needs matplotlib: {error}')

@@ -1,25 +1,38 @@
-"""The copy of its config that a Runner writes into its work folder.
-
-mmengine flattens it, which loses what the user had set, and writes it even over the user's own
-file.
-"""
+"""The files in a run's work folder: the copy of its config, and the hook's decision."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from mmengine import Config
 from mmengine.dist import master_only
 from mmengine.runner import Runner
 
+from mmadapt._batch.decision import Decision
 from mmadapt._batch.plan.inheritance import texts_of
 from mmadapt._batch.plan.target import origin_of
+from mmadapt._batch.plot import plot_trials
 from mmadapt._core.origin import ORIGIN_KEY
 from mmadapt._engine.config import config_text, read_recipe
 
 
 @master_only
+def write_decision(runner: Runner, decision: Decision, adapted_config: str | None) -> None:
+    folder = Path(runner.work_dir)
+    if adapted_config is not None:
+        (folder / 'adapted_config.py').write_text(adapted_config, encoding='utf-8')
+    (folder / 'auto_batch_size.json').write_text(json.dumps(decision.to_plain(), indent=2) + '\n')
+    if decision.trials:
+        try:
+            plot_trials(decision, folder / 'auto_batch_size.png')
+        except ImportError as error:
+            runner.logger.warning(f'auto_batch_size.png needs matplotlib: {error}')
+
+
+@master_only
 def dump_config(runner: Runner) -> None:
+    """Replaces mmengine's, whose copy loses what the user had set, and may overwrite their file."""
     cfg = runner.cfg
     path = Path(runner.work_dir, Path(cfg.filename or f'{runner.timestamp}.py').name)
     while _is_loaded(path, cfg):

@@ -76,6 +76,11 @@ class SavesLoading(Protocol):
         """What reading a sample will take over the whole run, as a share of what it takes now."""
 
 
+def batch_size_of(loader: Any) -> int | None:
+    """The batch sampler's, if it has one. Under a sampler of its own, the loader's is ``None``."""
+    return getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
+
+
 def task_size(loader: DataLoader) -> int | None:
     """The samples that a worker makes at a time."""
     return vars(loader).get('part_size', loader.batch_size)

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from mmadapt import _torch
-from mmadapt._engine.loader import is_indexed
+from mmadapt._engine.loader import batch_size_of, is_indexed
 from mmadapt._loading.transfer import SharedMemoryCollate, share_batches
 from mmadapt._step.micro_batches import stacks_samples
 from mmadapt._step.virtual_ranks.collate import CollatedPieces, PieceCollate
@@ -43,7 +43,7 @@ def parts_in_hand(prefetch_factor: int, workers: int, parts: int) -> int:
 def load_in_parts(loader: DataLoader, device_size: int) -> None:
     """From its next iterator on, a worker makes ``device_size`` samples of a batch at a time."""
     share_batches(loader)
-    size = getattr(loader.batch_sampler, 'batch_size', 0)
+    size = batch_size_of(loader) or 0
     if not is_indexed(loader) or size < 2 * device_size or not getattr(loader, 'in_order', True):
         return
     part_size = math.ceil(size / count_parts(size, device_size))
@@ -60,7 +60,7 @@ class _PartsIterator(_MultiProcessingDataLoaderIter):
         while isinstance(collate, SharedMemoryCollate):
             collate = collate.collate
         self._way = way = _way_for(loader, collate)
-        size = getattr(loader.batch_sampler, 'batch_size', 1)
+        size = batch_size_of(loader) or 1
         factor = parts_in_hand(loader.prefetch_factor, loader.num_workers, way.count(size))
         in_worker = way.in_worker if sending is collate else sending.around(way.in_worker)
         for_workers = copy.copy(loader)

@@ -11,6 +11,7 @@ from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
 from mmengine.runner import Runner, get_priority
 
 from mmadapt._engine.accumulation import iteration_counts
+from mmadapt._engine.loader import batch_size_of
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory.limit import release_cached_memory
@@ -191,7 +192,7 @@ def describe_run(runner: Runner, command_line: dict[str, str] | None) -> Record:
     """What stays the same throughout a run."""
     run = RunnerView(runner)
     loader = run.loader()
-    size = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
+    size = batch_size_of(loader)
     ranks = get_world_size()
     return Record(
         world_size=ranks,

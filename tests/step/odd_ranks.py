@@ -126,7 +126,7 @@ def main(folder, seeds=SEEDS):
     importlib.import_module('torch._dynamo')
     importlib.import_module('matplotlib.figure')
     importlib.import_module('mmengine.runner.runner').collect_env = dict
-    importlib.import_module('mmadapt._batch.hook').plot_trials = lambda *_: None
+    importlib.import_module('mmadapt._batch.work_folder').plot_trials = lambda *_: None
     gc.freeze()
     torch.set_default_dtype(torch.float64)  # A long chain magnifies rounding a millionfold.
     everything = configs(int(seeds))

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from mmadapt._batch import hook as batch_hook
+from mmadapt._batch import work_folder
 from mmadapt._batch.probe.sandbox import Measurement
 from mmadapt._step import offload, recompute
 from tools.audit_models.distance import distance, has_same_bits, is_sound
@@ -141,7 +142,7 @@ def _with_hook(recipe: dict, conditions: Conditions, **options: Any) -> Run:
     hook = dict(type='mmadapt.AutoBatchSizeHook', **options)
     # Drawing the trials takes longer than they do.
     with (
-        mock.patch.object(batch_hook, 'plot_trials', lambda *_: None),
+        mock.patch.object(work_folder, 'plot_trials', lambda *_: None),
         mock.patch.object(batch_hook, 'import_module', lambda _: None),
     ):
         return in_child(partial(train, changed(recipe, hooks=(hook,)), conditions))

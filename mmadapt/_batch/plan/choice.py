@@ -60,7 +60,7 @@ def choose_plan(
                 f"{_NEEDS_TWO}, which is what each of the recipe's devices has. Raise batch_size, "
                 "or use mode='auto', which takes larger micro-batches."
             )
-        loader_options = trials.hold_batches_of(share, target.batch_size)
+        loader_options = trials.queues.make_room_for(share, target.batch_size)
         run.logger.info(explanation.HEADER)
         planner = _Planner(run, trials, traits, target, allowed, sizes)
         best = planner.exact() if options.mode == 'exact' else planner.fastest(earlier)

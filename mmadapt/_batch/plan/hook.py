@@ -25,7 +25,7 @@ from mmadapt._core.recipe import loader_batch_size, with_batch_size
 from mmadapt._core.sizes import parse_flag
 from mmadapt._engine import scripted
 from mmadapt._engine.config import buildable_recipe, class_names
-from mmadapt._engine.loader import CollateWrapper, is_stream
+from mmadapt._engine.loader import CollateWrapper, batch_size_of, is_stream
 from mmadapt._engine.view import RunnerView
 from mmadapt._loading.parts import load_in_parts
 from mmadapt._resume.hook import Resumable, check_plan, resumed_record
@@ -267,7 +267,7 @@ class _NewLoaderHook(Hook):
     priority = 'LOWEST'
 
     def __init__(self, loader: DataLoader, collate: PieceCollate | None, device_size: int) -> None:
-        self._size, self._collate, self._device_size = _batch_size(loader), collate, device_size
+        self._size, self._collate, self._device_size = batch_size_of(loader), collate, device_size
         self._loader = weakref.ref(loader)
 
     def before_train_epoch(self, runner: Runner) -> None:
@@ -277,16 +277,12 @@ class _NewLoaderHook(Hook):
             collate = collate.collate
         if loader is self._loader() or isinstance(collate, PieceCollate):
             return
-        if self._collate and _batch_size(loader) != self._size:
+        if self._collate and batch_size_of(loader) != self._size:
             raise AdaptError(
-                f'A hook has replaced the training loader with one of {_batch_size(loader)} '
+                f'A hook has replaced the training loader with one of {batch_size_of(loader)} '
                 f'samples a batch, and the plan needs {self._size}. Have it build the loader from '
                 'runner.cfg.train_dataloader.'
             )
         if self._collate:
             loader.collate_fn = self._collate.around(collate)
         load_in_parts(loader, self._device_size)
-
-
-def _batch_size(loader: DataLoader) -> int | None:
-    return getattr(loader.batch_sampler, 'batch_size', None)

@@ -30,7 +30,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._engine.config import class_names
 from mmadapt._engine.datasets import pipeline_switches
 from mmadapt._engine.isolation import Reading, isolated
-from mmadapt._engine.loader import index_sampler, is_endless, is_stream
+from mmadapt._engine.loader import batch_size_of, index_sampler, is_endless, is_stream
 from mmadapt._engine.view import RunnerView
 
 _PLAIN_DRAWS = 8
@@ -264,7 +264,7 @@ def largest_validation_batch(
         return reader.load(_largest_annotated(table, np.arange(len(table))) or [0])
 
     samples = isolated(work, loader, logger)
-    size = min(getattr(loader.batch_sampler, 'batch_size', 1), len(loader.dataset))  # type: ignore[arg-type]
+    size = min(batch_size_of(loader) or 1, len(loader.dataset))  # type: ignore[arg-type]
     largest = dict.fromkeys([samples[0], max(samples, key=lambda s: s.height * s.width)])
     padded = list(dict.fromkeys([*largest, *_extremes(samples)]))
     if size < len(padded):

@@ -6,12 +6,18 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
+from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._core.bounds import Cap, lowest
+from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes
+from mmadapt._engine.loader import final_prefetch_factor, is_stream
+from mmadapt._engine.view import RunnerView
 from mmadapt._loading.limits import spare_open_files
-from mmadapt._loading.parts import parts_in_hand
+from mmadapt._loading.parts import count_parts, parts_in_hand
 from mmadapt._memory import host
+from mmadapt._step.micro_batches import stacks_samples
 
 # Other processes use the host too, and its memory fails without a catchable error.
 _HOST_SHARE = 0.8
@@ -94,6 +100,57 @@ class Room:
         return {
             name: max((n for n in counts if left[n][name] >= 0), default=0) for name in vars(self)
         }
+
+
+class TrainingQueues:
+    """The queues of a run's training loaders. Call the methods that give bounds on all ranks.
+
+    Args:
+        sample_bytes: For each loader, what a sample has in tensors, and what it has in all.
+    """
+
+    def __init__(self, run: RunnerView, sample_bytes: Sequence[tuple[float, float]]) -> None:
+        self._run, self._recipe, self._sample_bytes = run, run.buildable_recipe, sample_bytes
+        self._device_size: int | None = None
+        self._options: dict[str, Any] = {}
+        # A hook may have to look at the whole data set before it names its prefetch factor.
+        self._prefetch_factor = cache(partial(final_prefetch_factor, hooks=run.runner.hooks))
+
+    def at(self, size: int) -> list[Queue]:
+        """What each loader holds when the first one's batches have ``size`` samples."""
+        queues: list[Queue] = []
+        sizes = loader_batch_sizes(self._recipe, size)
+        for loader, own, per_sample in zip(self._run.train_loaders, sizes, self._sample_bytes):
+            parts = count_parts(own, self._device_size or own)
+            factor = self._prefetch_factor(loader, own // parts)
+            in_tensors, in_all = (own / parts * each for each in per_sample)
+            queue = Queue(loader.num_workers, factor, loader.pin_memory, in_tensors, in_all, parts)
+            queues.append(queue.under({} if queues else self._options))
+        return queues
+
+    def largest_sizes(self) -> list[Cap]:
+        """Bounds on the batch size, up to which the queues fit as they are configured."""
+        configured = configured_batch_size(self._recipe)
+        return _of_all_ranks(lambda: largest_host_caps(self.at, configured))
+
+    def make_room_for(self, size: int, device_size: int) -> dict[str, Any]:
+        """Shorten the queue until it holds batches of ``size``. Returns the loader's new options.
+
+        Args:
+            device_size: The samples that a worker will make at a time, if the loader allows.
+        """
+        if stacks_samples(self._run.loader()) is not None and not is_stream(self._run.loader()):
+            self._device_size = device_size
+        caps = _of_all_ranks(lambda: host_caps(self.at(size), size))
+        room = min((cap.size for cap in caps), default=size) / size
+        # On the CPU the step needs its share of the same memory.
+        room /= 2 if self._run.device.type == 'cpu' and caps else 1
+        self._options = self.at(size)[0].shortened(room)
+        return self._options
+
+
+def _of_all_ranks(find: Callable[[], list[Cap]]) -> list[Cap]:
+    return [cap for caps in on_every_rank(find) for cap in caps]
 
 
 def host_caps(queues: Sequence[Queue], size: int) -> list[Cap]:

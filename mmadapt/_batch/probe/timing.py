@@ -21,7 +21,7 @@ from mmadapt._core.errors import AdaptError
 from mmadapt._core.pace import Cost
 from mmadapt._core.plan import StepPlan
 from mmadapt._engine.isolation import Reading, isolated
-from mmadapt._engine.loader import is_stream
+from mmadapt._engine.loader import batch_size_of, is_stream
 from mmadapt._engine.view import RunnerView
 from mmadapt._memory import host
 
@@ -76,7 +76,7 @@ class Timer:
 
     def validation(self, loading: Loading) -> Cost | None:
         loader = self._run.loader('val')
-        size = getattr(loader.batch_sampler, 'batch_size', None) or 1
+        size = batch_size_of(loader) or 1
         size = size if is_stream(loader) else min(size, len(loader.dataset))  # type: ignore[arg-type]
         batches = self._batches(loader, loading, size)[:2]
         with suppress(Exception):  # It may need a hook that real validation runs first.

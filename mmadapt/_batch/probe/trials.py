@@ -17,23 +17,20 @@ from mmadapt._batch import report
 from mmadapt._batch.adapt.built_objects import per_batch_settings
 from mmadapt._batch.options import Options
 from mmadapt._batch.probe.heaviest import HeaviestBatches, largest_validation_batch
-from mmadapt._batch.probe.host_queue import Queue, Room, host_caps, largest_host_caps
+from mmadapt._batch.probe.host_queue import Room, TrainingQueues
 from mmadapt._batch.probe.ranks import on_every_rank
 from mmadapt._batch.probe.samples import SampleFile
 from mmadapt._batch.probe.sandbox import BatchMaker, Measurement, Sandbox, sandbox_for
 from mmadapt._batch.probe.timing import Timer
 from mmadapt._batch.probe.traits import Traits, examine
-from mmadapt._core.bounds import Cap
 from mmadapt._core.errors import AdaptError
 from mmadapt._core.plan import StepPlan
 from mmadapt._core.recipe import configured_batch_size, loader_batch_sizes, loader_specs
 from mmadapt._core.search import Trial
-from mmadapt._engine.loader import final_prefetch_factor, index_sampler, is_stream, rebuild_loader
+from mmadapt._engine.loader import index_sampler, rebuild_loader
 from mmadapt._engine.patch import Patch
 from mmadapt._engine.view import RunnerView
-from mmadapt._loading.parts import count_parts
 from mmadapt._memory.meters import Meter
-from mmadapt._step.micro_batches import stacks_samples
 from mmadapt._step.virtual_ranks.lockstep import Lockstep
 from mmadapt._step.virtual_ranks.state import DeviceStates
 from mmadapt._step.virtual_ranks.sync_norm import converts_to_sync_norm
@@ -46,7 +43,7 @@ class Trials:
     """Runs trials on all ranks at once, and chooses nothing. Use :func:`trials_for`.
 
     Attributes:
-        host_caps: The bounds that the workers' prefetched batches set.
+        queues: What the training loaders hold in the host's memory.
         history: The trials so far.
         measurements: For each size that was tried, the last measurement of each rank.
     """
@@ -60,11 +57,8 @@ class Trials:
         self._configured = configured_batch_size(self._recipe)
         self.measurements: dict[int, list[Measurement]] = {}
         self.history: list[Trial] = []
-        self._known_queues: dict[int, list[Queue]] = {}
-        self._device_size: int | None = None
-        self._loader_options: dict[str, Any] = {}
         on_every_rank(self._load_samples)
-        self.host_caps = [cap for caps in on_every_rank(self._host_caps) for cap in caps]
+        self.queues = TrainingQueues(run, [source.sample_bytes for source in self._sources])
 
     def needs_two_samples(self) -> bool:
         """Whether a BatchNorm refuses a lone sample."""
@@ -113,21 +107,6 @@ class Trials:
         """``Traits.loss``. The model may fail on the doubled batch, which the run does not need."""
         return on_every_rank(partial(self._examine_here, size, tolerant=True))[0].loss
 
-    def hold_batches_of(self, size: int, device_size: int) -> dict[str, Any]:
-        """Make room in the host for batches of ``size``. Returns the loader's new options.
-
-        Args:
-            device_size: The samples that a worker will make at a time, if the loader allows.
-        """
-        if stacks_samples(self._run.loader()) is not None and not is_stream(self._run.loader()):
-            self._device_size, self._known_queues = device_size, {}
-        caps = [cap for caps in on_every_rank(partial(self._host_caps, size)) for cap in caps]
-        room = min((cap.size for cap in caps), default=size) / size
-        # On the CPU the step needs its share of the same memory.
-        room /= 2 if self._run.device.type == 'cpu' and caps else 1
-        self._loader_options, self._known_queues = self._queues(size)[0].shortened(room), {}
-        return self._loader_options
-
     def timer(self) -> Timer:
         self._sandbox.tolerant = False
         return Timer(self._run, self._sandbox, self._samples, self._own_limit)
@@ -136,9 +115,6 @@ class Trials:
     def spare_loader(self) -> DataLoader:
         """One like the training loader, whose sampler is not the run's."""
         return self._sources[0].loader
-
-    def training_queue(self, size: int) -> Queue:
-        return self._queues(size)[0]
 
     def room_for_loaders(self) -> Room:
         peaks = (trial.peak_bytes or 0 for trial in self.history if trial.fits)
@@ -206,33 +182,11 @@ class Trials:
             for (_, spec), loader, size in zip(loader_specs(self._recipe), loaders, sizes)
         ]
 
-    def _queues(self, size: int) -> list[Queue]:
-        """What each loader holds when the first one's batches have ``size`` samples."""
-        if size not in self._known_queues:
-            runner, loaders = self._run.runner, self._run.train_loaders
-            queues = self._known_queues[size] = []
-            sizes = loader_batch_sizes(self._recipe, size)
-            for loader, own, source in zip(loaders, sizes, self._sources):
-                parts = count_parts(own, self._device_size or own)
-                factor = final_prefetch_factor(loader, own // parts, runner.hooks)
-                in_tensors, in_all = (own / parts * each for each in source.sample_bytes)
-                queue = Queue(
-                    loader.num_workers, factor, loader.pin_memory, in_tensors, in_all, parts
-                )
-                queues.append(queue.under({} if queues else self._loader_options))
-        return self._known_queues[size]
-
-    def _host_caps(self, size: int | None = None) -> list[Cap]:
-        """For batches of ``size``; by default, the largest sizes whose own queues fit."""
-        if size is not None:
-            return host_caps(self._queues(size), size)
-        return largest_host_caps(self._queues, self._configured)
-
     def _loader_bytes(self, size: int) -> float:
         """On the CPU, the workers' batches come out of the same memory as the step."""
         if self._run.device.type != 'cpu' or self._options.memory_limit is not None:
             return 0
-        return sum(queue.host_bytes for queue in self._queues(size))
+        return sum(queue.host_bytes for queue in self.queues.at(size))
 
     def _batches(self, size: int) -> list[BatchMaker]:
         sizes = loader_batch_sizes(self._recipe, size)

@@ -32,7 +32,7 @@ def choose_largest_batch(run: RunnerView, meter: Meter, options: Options) -> Cho
     caps, requirements = constraints.size_limits(run, options, added)
     bounds.allowed_sizes(options.min_batch_size, caps, requirements)  # before any sample is loaded
     with trials_for(run, meter, options) as trials:
-        caps += trials.host_caps
+        caps += trials.queues.largest_sizes()
         sizes = bounds.allowed_sizes(options.min_batch_size, caps, requirements)
         trials.warm_up(first_size(sizes))
         report.log_header(run.logger)

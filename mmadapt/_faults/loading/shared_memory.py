@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from mmadapt._core.sizes import format_bytes
+from mmadapt._engine.loader import batch_size_of
 from mmadapt._faults.loading import torch_workers
 from mmadapt._faults.loading.reader import Indices, Patience, WorkerLost, reindexed, start_again
 from mmadapt._memory import host
@@ -23,7 +24,7 @@ _IN_USE = 2  # the batch of this step, and that of the last
 
 def fit_queue(loader: DataLoader, patience: Patience) -> str:
     """Go by the first samples, which one worker reads for this. Returns what was changed."""
-    size = getattr(loader.batch_sampler, 'batch_size', None)
+    size = batch_size_of(loader)
     if sys.platform != 'linux' or not loader.num_workers or not size:
         return ''
     batch_bytes = _measure(loader, size, patience)
