@@ -38,7 +38,9 @@ nav:
       - models.md
       - benchmarks.md
       - rescaling.md
+      - reference/own-settings.md
       - reference/micro-batches.md
+      - reference/step-plan.md
       - reference/probe.md
       - reference/recovery.md
       - reference/checkpoints.md
