@@ -1,7 +1,7 @@
 """What mmadapt costs on a card, with mmpretrain's ResNet-50 recipe. gpu_report.py calls it.
 
 A time is the mean of a run's later iterations, each waited for and without loading. The software
-device runs through all of it, but its times mean nothing and are left out.
+device runs through all of it, but its times mean nothing, so it gives the pinned memory instead.
 
 Usage: python -m tools.gpu_costs
 """
@@ -21,6 +21,7 @@ from mmengine.hooks import Hook
 
 import mmadapt.compat  # noqa: F401
 from mmadapt._step.remedies import exact_remedies
+from mmadapt._torch import empty_pinned_cache
 from tests.batch.toys import MIB, Run
 from tests.cuda.resnet import resnet50
 from tests.softgpu import card
@@ -33,6 +34,7 @@ DEVICES = 2 if card.IS_SOFTWARE else 8
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+    pinned_bytes: int
     run_record: dict[str, Any] | None
 
 
@@ -43,6 +45,7 @@ class StopWatch(Hook):
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
+        self.pinned_bytes = 0
 
     def before_train(self, runner: Any) -> None:
         run_iter = runner.train_loop.run_iter
@@ -55,6 +58,7 @@ class StopWatch(Hook):
             run_iter(*arguments)
             torch.cuda.synchronize()
             self.seconds.append(time.perf_counter() - start)
+            self.pinned_bytes = max(self.pinned_bytes, card.state.pinned_bytes)
 
         runner.train_loop.run_iter = timed
 
@@ -71,6 +75,7 @@ class SaveOnCpu(Hook):
 def measure(*hooks: dict[str, Any], iterations: int = UNTIMED + TIMED, **options: Any) -> Cost:
     gc.collect()
     torch.cuda.empty_cache()
+    empty_pinned_cache()
     cfg = resnet50(dict(type=StopWatch), *hooks, iterations=iterations)
     cfg.merge_from_dict({'train_dataloader.dataset.length': 2**15, **options})
     with tempfile.TemporaryDirectory() as folder, card.without_values():
@@ -79,18 +84,23 @@ def measure(*hooks: dict[str, Any], iterations: int = UNTIMED + TIMED, **options
     watch = next(hook for hook in run.runner.hooks if isinstance(hook, StopWatch))
     accumulation = cfg.optim_wrapper.get('accumulative_counts', 1)
     seconds = statistics.mean(watch.seconds[-TIMED * accumulation :])
-    return Cost(seconds, torch.cuda.max_memory_reserved(), record)
+    return Cost(seconds, torch.cuda.max_memory_reserved(), watch.pinned_bytes, record)
 
 
 def row(name: str, cost: Cost, plain_seconds: float) -> str:
-    share = 'not measured' if card.IS_SOFTWARE else f'{cost.seconds / plain_seconds:.3f}'
-    return f'| {name} | {cost.peak_bytes / MIB:,.0f} | {share} |'
+    share = f'{cost.seconds / plain_seconds:.3f}'
+    last = f'{cost.pinned_bytes / MIB:,.0f}' if card.IS_SOFTWARE else share
+    return f'| {name} | {cost.peak_bytes / MIB:,.0f} | {last} |'
+
+
+def header(subject: str, baseline: str) -> str:
+    last = 'Pinned MiB' if card.IS_SOFTWARE else f'Time, against {baseline}'
+    return f'| {subject} | Peak reserved MiB | {last} |\n| --- | --- | --- |'
 
 
 def report() -> Iterator[str]:
     """The lines of a section in Markdown."""
-    yield '| ResNet-50 at 32 | Peak reserved MiB | Time, against the plain step |'
-    yield '| --- | --- | --- |'
+    yield header('ResNet-50 at 32', 'the plain step')
     plain = measure()
     yield row('Plain', plain, plain.seconds)
     for name in ('OOMRecoveryHook', 'FaultToleranceHook'):
@@ -101,15 +111,14 @@ def report() -> Iterator[str]:
     yield row('with_cp=True', measure(**{'model.backbone.with_cp': True}), plain.seconds)
     yield row('save_on_cpu', measure(dict(type=SaveOnCpu)), plain.seconds)
 
-    yield f'\n| An update of {DEVICES} x 32 | Peak reserved MiB | Time, against accumulation |'
-    yield '| --- | --- | --- |'
+    yield '\n' + header(f'An update of {DEVICES} x 32', 'accumulation')
     options = {'optim_wrapper.accumulative_counts': DEVICES}
     by_hand = measure(iterations=DEVICES * (UNTIMED + TIMED), **options)
     yield row('Hand-written accumulation', by_hand, by_hand.seconds)
     probe = dict(type='mmadapt.AutoBatchSizeHook')
     auto = measure(dict(probe, mode='auto', base_batch_size=32 * DEVICES))
     size = auto.run_record['plan']['piece_size']
-    yield row(f'auto, in pieces of {size}', auto, DEVICES * by_hand.seconds)
+    yield row(f'auto, in micro-batches of {size}', auto, DEVICES * by_hand.seconds)
 
     iterations = DEVICES * (UNTIMED + TIMED)
     options = {'env_cfg.cudnn_benchmark': True}

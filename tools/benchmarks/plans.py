@@ -165,7 +165,7 @@ def measure(name: str, folder: Path, rounds: int) -> None:
     update_seconds = statistics.median(turn[chosen] for turn in turns)
     listed = ', '.join(f'{piece}: {value:.3f}' for piece, value in times.items())
     print(f'{name}, {devices} x {size}. An update against hand-written accumulation: {listed}')
-    print(f'  auto takes pieces of {chosen}, at {ratio(chosen, fastest):.3f}x the fastest')
+    print(f'  auto takes micro-batches of {chosen}, at {ratio(chosen, fastest):.3f}x the fastest')
     print(f'  the probe costs {probe_seconds / update_seconds:.1f} updates', flush=True)
 
 
