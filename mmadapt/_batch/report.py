@@ -96,8 +96,9 @@ def log_loss_reduction(logger: Logger, reduction: str, growth: float, factor: fl
 def log_added_accumulation(run: RunnerView, added: float, scale: float) -> None:
     run.logger.info(
         f'An update takes {run.accumulation} iterations here, and is taken to have needed '
-        f'{run.accumulation / added:g} in the recipe. So the LR follows the batch of an update '
-        f'(x {scale:.4g}), and lengths follow that of an iteration (k = {scale / added:.4g}).'
+        f'{run.accumulation / added:g} in the recipe. So the LR is scaled for an update that has '
+        f"{scale:.4g} times the recipe's samples. Settings that count iterations are scaled for an "
+        f'iteration that has {scale / added:.4g} times as many.'
     )
 
 

@@ -191,5 +191,7 @@ def _each_number(formula: Callable[[Any], Any], value: Any, name: str) -> Any:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise AdaptError(f'{name} follows the batch size, so it must hold numbers, not {value!r}.')
+        raise AdaptError(
+            f'{name} is rescaled with the batch size, so it must hold numbers, not {value!r}.'
+        )
     return formula(value)

@@ -91,7 +91,7 @@ class FastPipelineHook(Resumable):
         if not faster:
             runner.logger.info(f'FastPipelineHook has no faster version of {_listed(stock)}.')
         elif problem := known.unknown_library() or check.mismatch(layers, loader, runner.logger):
-            warn(runner, f'FastPipelineHook steps aside, and the stock pipeline runs: {problem}')
+            warn(runner, f'FastPipelineHook leaves the pipeline unchanged: {problem}')
         else:
             for holder in holders:
                 pipeline.speed_up(holder)

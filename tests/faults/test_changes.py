@@ -132,7 +132,7 @@ def test_an_edit_of_a_first_value_wins(tmp_path):
     Job(tmp_path, HOOK, At(4, TERM), model=Stateful)
     job = Job(tmp_path, HOOK, At(5, show), model=lambda: Stateful(threshold=0.25))
     assert '>> 0.25 (5, 4)' in job.log
-    assert 'not restored: model.threshold.' in job.log
+    assert 'a value for model.threshold, but this run sets that up in another way' in job.log
 
 
 def test_early_stopping_starts_afresh_for_another_metric(tmp_path):

@@ -55,7 +55,7 @@ def compare(tmp_path, scope, dataset, hooks=lambda folder: [], place=0, checked=
     assert_same_weights(stock, fast)
     assert 'F' not in stock.notes
     assert fast.notes.count('S') == checked * SAMPLES < fast.notes.count('F')
-    assert 'steps aside' not in fast.log
+    assert 'leaves the pipeline unchanged' not in fast.log
     return fast
 
 
@@ -163,7 +163,7 @@ def assert_steps_aside(tmp_path, dataset, *words):
     stock = Run(tmp_path / 'stock', 'mmseg', dataset, [])
     fast = Run(tmp_path / 'fast', 'mmseg', dataset, [FAST])
     assert_same_weights(stock, fast)
-    assert fast.notes.endswith(stock.notes) and fast.log.count('steps aside') == 1
+    assert fast.notes.endswith(stock.notes) and fast.log.count('leaves the pipeline unchanged') == 1
     assert all(word in fast.log for word in words), fast.log
 
 

@@ -198,7 +198,7 @@ def _of_fitted(
             yield Assignment(fitted.setting, *_place_of(part, fitted.attribute), old, new)
     if not parts:
         refuse(
-            f'{fitted.setting} must follow the length of the run, but no built object has an '
+            f'{fitted.setting} must be fitted to the length of the run, but no built object has an '
             'attribute of that name. Set it in your own config, and it stays as you write it'
         )
 

@@ -191,7 +191,7 @@ class CheckedStep:
         self._has_room_for_lockstep, self._step.pieces = False, self._without_lockstep
         self._warn(
             problem,
-            ' From here on they leave the lockstep, so SyncBatchNorm and the calls to the other '
+            ' From here on they run one after another, so SyncBatchNorm and the calls to the other '
             'ranks get the samples of one micro-batch.',
         )
 

@@ -86,8 +86,9 @@ class SavedStates:
             self._pending = part
         elif any(own['values'] or own['tensors'] for own in first.values()):
             self._run.logger.info(
-                "The recipe's devices are shared out in another way now. So each goes on from the "
-                "first one's buffers and attributes, and not from its own."
+                "The checkpoint has buffers, such as BatchNorm's running statistics, for each of "
+                "the recipe's devices. It had another number of ranks or another micro-batch size, "
+                'so all devices go on from the buffers and attributes of the first one.'
             )
 
     def restore(self) -> None:
@@ -98,15 +99,17 @@ class SavedStates:
         processes = part['processes']
         if len(processes) < get_world_size() and len(processes[0]) > 1:
             self._run.logger.info(
-                'One rank saved the checkpoint by itself. On the others, each micro-batch goes on '
-                "from its rank's buffers and attributes, and not from its own."
+                'One rank saved the checkpoint by itself, so it lacks the buffers, such as '
+                "BatchNorm's running statistics, that the other ranks kept for each micro-batch. "
+                "Those micro-batches go on from their rank's buffers and attributes."
             )
         saved = processes[get_rank()] if get_rank() < len(processes) else {}
         self._states.branch({turn: partial(self._change, own) for turn, own in saved.items()})
         if lost := sorted({path for own in saved.values() for path in own['lost']}):
             self._run.logger.warning(
-                f"The checkpoint could not hold each device's own {', '.join(lost)}. All go on "
-                "from the first one's, so the result may differ from the uninterrupted run's."
+                f"Each of the recipe's devices had its own {', '.join(lost)}, which the "
+                "checkpoint could not hold. All go on from the first device's value, so the result "
+                "may differ from the uninterrupted run's."
             )
 
     def _change(self, own: Mapping[str, Any]) -> None:

@@ -153,7 +153,8 @@ class Tracker:
             self._named.update(news)
             self._run.logger.warning(
                 f'A checkpoint cannot hold {_listed(news)}, which a resumed run would start '
-                'afresh. It holds numbers, strings, arrays, tensors and simple objects of those.'
+                'afresh. To have such state saved, keep it in numbers, strings, arrays, tensors or '
+                'simple objects of those.'
             )
         changes = dict(values=values, lost=lost, switches=[*self._switches], recorders=recorders)
         return dict(changes, settings=self._settings)
@@ -206,7 +207,10 @@ class Tracker:
             self._values = self._choose_values()
         if missing := self._apply(self._values):
             self._values = {p: e for p, e in self._values.items() if p not in missing}
-            self._run.logger.warning(f'No longer there, and so not restored: {_listed(missing)}.')
+            self._run.logger.warning(
+                f'The checkpoint has a value for {_listed(missing)}, but this run has no such '
+                'attribute, so it is not restored.'
+            )
 
     def _apply(self, values: Mapping[str, Any]) -> list[str]:
         return entries.apply(values, self._picture(), self._run.device) if values else []
@@ -246,7 +250,10 @@ class Tracker:
                 'on it, give the class the attribute keeps_state_on_resume = True.'
             )
         if overruled:
-            logger.warning(f'Set up in another way now, and so not restored: {_listed(overruled)}.')
+            logger.warning(
+                f'The checkpoint has a value for {_listed(overruled)}, but this run sets that up '
+                'in another way, so it is not restored.'
+            )
         if lost:
             logger.warning(
                 'The checkpoint could not hold all that the run had changed. These start afresh, '

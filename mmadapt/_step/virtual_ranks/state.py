@@ -225,8 +225,9 @@ class DeviceStates:
             self._has_warned = True
             print_log(
                 f'A hook or validation has changed {", ".join(dict.fromkeys(names))} in the model, '
-                "of which each of the recipe's devices has its own. It saw only the first one's. "
-                'If it built on the old value, or changed it in place, the result is affected.',
+                "of which each of the recipe's devices has its own. The change was made to the "
+                "first device's value, and all devices now get that. If the new value depends on "
+                'the old one, the result is affected.',
                 logger='current',
                 level=logging.WARNING,
             )

@@ -212,8 +212,9 @@ class VirtualRanksStep:
         self._has_written_pixels = not self._only_reads_pixels
         if self._has_written_pixels and with_pixels is None:
             raise AdaptError(
-                "The model has begun to write into the batch's images, so its micro-batches cannot "
-                'take a first pass for reduce_mean. Have it work on a copy.'
+                "The model has begun to write into the batch's images. To average reduce_mean over "
+                'the micro-batches, each must run twice on the same images. Have the model work on '
+                'a copy.'
             )
         (with_pixels or backup).restore()
 
