@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.realpath(mmadapt.__file__)), '')
 
 
 class Progress(logging.Handler):
-    """One line on stderr, with a dot for each thing that mmadapt logs.
+    """One line on stderr. It has a dot for each message of mmadapt, or on a terminal the latest.
 
     Attributes:
         warnings: Those that mmadapt has logged, and that nobody has seen.
@@ -34,7 +35,7 @@ class Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.path.realpath(record.pathname).startswith(_PACKAGE) and not self._is_verbose:
-            self.say('.')
+            self.say(_in_place(record.getMessage()) if sys.stderr.isatty() else '.')
             if record.levelno >= logging.WARNING:
                 self.warnings.append(record.getMessage())
 
@@ -56,8 +57,18 @@ class Progress(logging.Handler):
             with redirect_stdout(StringIO()), warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 yield
+        except BaseException:
+            # No answer will carry them now, and one of them may name the cause.
+            self.say(''.join(f'\nWarning: {text}' for text in self.warnings))
+            raise
         finally:
             self.say('\n')
+
+
+def _in_place(message: str) -> str:
+    """What overwrites a terminal's line. It is cut short, since a wrapped line would stay."""
+    line = ' '.join(['Measuring:', *message.split()])
+    return f'\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K'
 
 
 def within_lines(sections: list[list[str]], most: int) -> list[str]:

@@ -89,6 +89,24 @@ def test_verbose_adds_the_log_and_a_config_with_no_mode_is_told_of_the_others(tm
     assert 'No mode is set' not in capsys.readouterr().out
 
 
+def test_a_terminal_shows_the_latest_message_on_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr('sys.stderr.isatty', lambda: True)
+    monkeypatch.setenv('COLUMNS', '50')
+    assert main(['probe', write_config(tmp_path)]) == 0
+    progress = capsys.readouterr().err
+    shown = progress.rstrip('\n').replace('\x1b[K', '').split('\r')
+    assert progress.count('\n') == 1 and max(map(len, shown)) == 49
+    assert any(line.startswith('Measuring: ') and 'fits' in line for line in shown)
+
+
+def test_a_probe_that_fails_still_shows_its_warnings(tmp_path, capsys):
+    cfg = toys.iteration_recipe(work_dir=str(tmp_path))
+    toys.with_hook(cfg, memory_limit='1 TB', memory_fraction=0.0001).dump(tmp_path / 'toy.py')
+    assert main(['probe', str(tmp_path / 'toy.py')]) == 1
+    errors = capsys.readouterr().err
+    assert 0 < errors.index('\nWarning: memory_limit is 931') < errors.index('\nmmadapt: error: ')
+
+
 def test_a_long_answer_loses_the_ends_of_its_longest_sections():
     lines = within_lines([['a'], [*'bcdefgh'], ['i', 'j']], 6)
     assert lines == ['a', 'b', 'c', '  ... and 5 more lines, which --verbose shows', 'i', 'j']
