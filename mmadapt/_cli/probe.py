@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr) if args.json else nullcontext(), progress.hiding_output():
         result, sections = _probe(_configure(args), progress)
     if is_main_process():
-        warnings = [f'Warning: {text}'.splitlines() for text in progress.warnings]
+        warnings = [text.splitlines() for text in progress.warnings]
         if args.json:
             print(json.dumps(result, indent=2))
             sys.stderr.writelines(f'{line}\n' for lines in warnings for line in lines)

@@ -20,7 +20,7 @@ class Progress(logging.Handler):
     """One line on stderr. It has a dot for each message of mmadapt, or on a terminal the latest.
 
     Attributes:
-        warnings: Those that mmadapt has logged, and that nobody has seen.
+        warnings: Those that mmadapt has logged and that nobody has seen, ready to print.
     """
 
     def __init__(self, *, is_verbose: bool) -> None:
@@ -37,7 +37,7 @@ class Progress(logging.Handler):
         if os.path.realpath(record.pathname).startswith(_PACKAGE) and not self._is_verbose:
             self.say(_in_place(record.getMessage()) if sys.stderr.isatty() else '.')
             if record.levelno >= logging.WARNING:
-                self.warnings.append(record.getMessage())
+                self.warnings.append(f'Warning: {record.getMessage()}')
 
     @contextmanager
     def following(self, logger: logging.Logger) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Progress(logging.Handler):
                 yield
         except BaseException:
             # No answer will carry them now, and one of them may name the cause.
-            self.say(''.join(f'\nWarning: {text}' for text in self.warnings))
+            self.say(''.join(f'\n{text}' for text in self.warnings))
             raise
         finally:
             self.say('\n')
