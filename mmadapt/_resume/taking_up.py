@@ -84,7 +84,7 @@ class TakingUp:
             self._saver.epoch_start = start = loaded.epoch_start
             self._is_passing_over = True
             runner.logger.info(
-                f'Skipping the first {loaded.batches_done} batches, which are already trained.'
+                f'Skipping the {loaded.batches_done} batches already trained in this epoch.'
             )
             mid_epoch.skip_first_batches(runner, start, loaded.batches_done, after_each, afterwards)
 
